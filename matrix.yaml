@@ -1,0 +1,41 @@
+# yaml-language-server: $schema=schemas/matrix.schema.json
+format: 1
+
+# Without a store, packs go to golden/packs.
+# store: s3://goldens/pytorch
+
+suites: [smoke]
+
+# Each block is the product of its axes. `goldmatrix plan` lists the cells, and those that can't exist.
+matrix:
+  # Instruction sets differ as architectures do, so any machine has something to compare.
+  - cpu: [avx512, avx2, generic, native]
+    torch: 2.13.0
+
+  # Today's wheels. The V100 needs CUDA 12.6, and the B200 needs 13.0.
+  - gpu: [v100, t4, a100, a6000, rtx3090, l40s, h100, b200]
+    torch: 2.13.0
+    cuda: [12.6, 13.0]
+    precision: [default, strict, tf32]
+
+  # Releases that sites still run, each with its wheel from PyPI.
+  - gpu: [v100, a100, h100]
+    torch: [2.4.1, 2.9.1]
+
+  # Until 1.12, matmul used TF32 unless it was told not to.
+  - gpu: [a100, a6000, rtx3090]
+    torch: 1.9.0
+    cuda: 11.1
+    precision: [default, strict]
+
+  # A site's source build, beside the wheels of the same release.
+  - gpu: [v100, a100, rtx3090]
+    torch: 1.7.1
+    build: source
+    cuda: 11.1.1
+    cudnn: 8.0.4.30
+    nccl: 2.8.3
+    precision: [default, strict]
+  - gpu: [v100, a100]
+    torch: 1.7.1
+    cuda: [10.2, 11.0]

@@ -1,0 +1,3 @@
+from goldmatrix.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""A cell, its axes and its target: the words that all the packages share."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+AXES = ("gpu", "cpu", "torch", "build", "cuda", "cudnn", "nccl", "precision", "threads", "python")
+VERSION_AXES = frozenset({"torch", "cuda", "cudnn", "nccl", "python"})
+CPUS = ("generic", "avx2", "avx512", "native")
+PRECISIONS = ("default", "strict", "tf32conv", "tf32")
+RUNTIMES = ("docker", "podman", "apptainer", "venv")
+DEFAULT_THREADS = 2
+
+
+@dataclass(frozen=True)
+class Wheel:
+    """How pip gets a cell's torch."""
+
+    torch: str
+    variant: str  # cpu, or such as cu126
+    on_pypi: bool = False  # whether the plain version on PyPI is this variant
+    pythons: tuple[str, ...] = ()  # best first; empty if any may do
+    swaps: tuple[str, ...] = ()  # requirements that replace what the wheel pins
+
+    def __str__(self) -> str:
+        return f"torch {self.torch}+{self.variant}"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One point of the matrix. An axis that is empty is left to the stack."""
+
+    id: str
+    gpu: str = ""
+    cpu: str = ""
+    torch: str = ""
+    build: str = "pip"  # pip, source, or installed
+    cuda: str = ""
+    cudnn: str = ""
+    nccl: str = ""
+    precision: str = "default"
+    threads: str = str(DEFAULT_THREADS)
+    python: str = ""
+    gpu_name: str = ""  # what the driver's name for the GPU contains
+    architecture: str = ""  # of the GPU
+    wheel: Wheel | None = None
+
+    def axes(self) -> dict[str, str]:
+        return {axis: value for axis in AXES if (value := getattr(self, axis))}
+
+
+class Target(NamedTuple):
+    """What goldens are keyed by."""
+
+    architecture: str
+    precision: str
+
+    def __str__(self) -> str:
+        return f"{self.architecture}-{self.precision}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Target":
+        architecture, _, precision = text.rpartition("-")
+        return cls(architecture, precision)
+
+    @property
+    def has_tf32(self) -> bool:
+        if self.architecture.startswith("sm"):
+            return int(self.architecture[2:]) >= 80
+        return self.architecture.startswith("gfx94")
+
+
+@functools.cache
+def numbers(version: str) -> tuple[int, ...]:
+    """The leading numbers of a version: (2, 13, 0) for 2.13.0a0+git1234."""
+    match = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, match.group().split("."))) if match else ()
+
+
+def version_matches(pattern: str, version: str) -> bool:
+    """11.1 matches 11.1.1 and 2.13.0 matches 2.13, but 2.1 does not match 2.13."""
+    wanted, found = numbers(pattern), numbers(version)
+    return bool(found) and (found + (0,) * 3)[: len(wanted)] == wanted
+
+
+def names_gpu(gpu_name: str, reported: str) -> bool:
+    """Whether whole words of the driver's name spell ``gpu_name``: an L40S is no L4, a GH200 no H200."""
+    wanted = "".join(re.findall(r"[a-z0-9]+", gpu_name.lower()))
+    words = re.findall(r"[a-z0-9]+", reported.lower())
+    return any("".join(words[i:j]) == wanted for i in range(len(words)) for j in range(i + 1, len(words) + 1))

@@ -1,0 +1,160 @@
+"""The commands. Each imports what it needs when it is called, so that ``--help`` is quick."""
+
+import dataclasses
+import json
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from goldmatrix import __version__
+from goldmatrix.cli.options import (
+    CASES,
+    GATES,
+    JSON,
+    MATRIX,
+    MODE,
+    PLACES,
+    RECORDING,
+    RUNTIME,
+    STACKS,
+    taking,
+)
+from goldmatrix.workflow.request import Request
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"goldmatrix {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it.")] = False,
+) -> None:
+    """Run PyTorch cases across GPUs and stacks, and tell rounding from bugs.
+
+    Exit codes: 0 passed, 1 a case failed, 2 wrong arguments or files, 3 something could not be run or judged.
+    """
+
+
+@app.command("run")
+@taking(MODE, STACKS, RUNTIME, CASES, PLACES, GATES)
+def run(request: Request) -> None:
+    """Run the selected cells and judge them."""
+    _run_and_report(request)
+
+
+@app.command("validate")
+@taking(MODE, CASES, PLACES, GATES)
+def validate(request: Request) -> None:
+    """Judge an installed PyTorch. Needs no matrix.yaml."""
+    python = request.python or ("python" if shutil.which("python") else "python3")
+    _run_and_report(dataclasses.replace(request, python=python))
+
+
+def _run_and_report(request: Request) -> None:
+    from goldmatrix.report import show, show_results
+    from goldmatrix.workflow import run as workflow
+    from goldmatrix.workflow.project import Project
+
+    results, folder = workflow.run(Project(request), request)
+    show_results(results)
+    show(f"Results: {os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder}")
+    raise typer.Exit(INTERRUPTED if results.interrupted else results.exit_code)
+
+
+@app.command("update-golden")
+@taking(MODE, STACKS, RUNTIME, CASES, PLACES, RECORDING)
+def update_golden(request: Request) -> None:
+    """Record goldens, and accept this stack's bits."""
+    from goldmatrix.report import show, show_changes, show_unrun
+    from goldmatrix.workflow.project import Project
+    from goldmatrix.workflow.update import update
+
+    project = Project(request, writing=True)
+    done = update(project, request)
+    if done.results.interrupted:
+        show("Interrupted. No golden was changed.")
+        raise typer.Exit(INTERRUPTED)
+    show_unrun(cell for cell in done.results.cells if not cell.complete)
+    show_changes(done.changes)
+    locks = "".join(f"\n  {path}" for path in done.locks)
+    if not locks:
+        show("\nNo lock changed.")
+    elif request.dry_run:
+        show(f"\nA dry run: nothing was written. These locks would change:{locks}")
+    else:
+        show(f"\nThe packs are in {project.archive.store}. Review and commit these locks:{locks}")
+    raise typer.Exit(done.exit_code)
+
+
+@app.command("plan")
+@taking(MODE, STACKS, MATRIX, JSON)
+def plan(request: Request) -> None:
+    """List the cells. Runs nothing, and needs no hardware."""
+    from goldmatrix.matrix import Selector, find_matrix, require_matrix
+
+    matrix = require_matrix(find_matrix(request.matrix))
+    selector = Selector.from_options(request.selectors(), matrix.tables)
+    found = matrix.plan(selector)
+    if not found.cells and not found.dropped:
+        matrix.require(selector)
+    if request.json:
+        cells = [{"id": cell.id, **cell.axes()} for cell in found.cells]
+        dropped = [{"id": cell.id, **cell.axes(), "reason": reason} for cell, reason in found.dropped]
+        sys.stdout.write(json.dumps({"cells": cells, "dropped": dropped}, indent=1) + "\n")
+        return
+    from goldmatrix.report import show, show_table, wording
+
+    columns = ["id", "torch", "build", "cuda", "cudnn", "nccl", "precision"]
+    show_table([columns, *([getattr(cell, column) or "-" for column in columns] for cell in found.cells)])
+    if found.dropped:
+        show("\nDropped:\n" + "\n".join(f"  {cell.id}: {reason}" for cell, reason in found.dropped))
+    show(f"\n{wording.counted(len(found.cells), 'cell')}, {len(found.dropped):,} dropped")
+
+
+@app.command("doctor")
+@taking(RUNTIME, PLACES)
+def doctor(request: Request) -> None:
+    """Say what this machine can run, and why not the rest."""
+    from goldmatrix.report import show, wording
+    from goldmatrix.workflow.doctor import diagnose
+    from goldmatrix.workflow.project import Project
+
+    diagnosis = diagnose(Project(request), request)
+    show("\n".join(f"{name:<11} {fact}" for name, fact in diagnosis.facts.items()))
+    for obstacle, cells in diagnosis.cells.items():
+        count = wording.counted(len(cells), "cell")
+        show(f"\nCan't run {count}: {obstacle}" if obstacle else f"\nCan run {count}", "bold")
+        show("\n".join(f"  {cell}" for cell in cells[:12]) + "\n  ..." * (len(cells) > 12))
+
+
+@app.command("init")
+def init(folder: Annotated[Path, typer.Argument(help="Default: this folder.")] = Path()) -> None:
+    """Start a project: a matrix, a suite, and goldens."""
+    from goldmatrix.report import show
+    from goldmatrix.workflow import init as workflow
+
+    workflow.init(folder)
+    enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    show(f"Made matrix.yaml, suites/mine.py and golden/ in {folder.resolve()}.\nNext: {enter}goldmatrix run")
+
+
+@app.command("schema")
+def schema() -> None:
+    """Print the JSON Schema of matrix.yaml, for editors."""
+    from goldmatrix.workflow.init import schema_text
+
+    sys.stdout.write(schema_text())

@@ -1,0 +1,107 @@
+"""Each option is declared once. A command names the groups that it takes, and gets a Request."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from goldmatrix.workflow.request import Request
+
+Group = Mapping[str, Any]
+
+
+def _many(flag: str, metavar: str, text: str) -> Any:
+    return Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=text)]
+
+
+def _one(kind: Any, flag: str, metavar: str, text: str, **limits: Any) -> Any:
+    return Annotated[kind | None, typer.Option(flag, metavar=metavar, help=text, **limits)]
+
+
+def _flag(flag: str, text: str) -> Any:
+    return Annotated[bool, typer.Option(flag, help=text)]
+
+
+MODE = {
+    "gpu": _many(
+        "--gpu", "NAME", "Select by GPU, such as a100. Selectors repeat, and take lists: a100,h100."
+    ),
+    "cpu": _many("--cpu", "ISA", "Select by instruction set: generic, avx2, avx512 or native."),
+    "precision": _many("--precision", "MODE", "Select by precision: default, strict, tf32conv or tf32."),
+}
+STACKS = {
+    "torch": _many("--torch", "VERSION", "Select by PyTorch release. 2.13 matches 2.13.0."),
+    "build": _many("--build", "KIND", "Select by build: pip or source."),
+    "cuda": _many("--cuda", "VERSION", "Select by CUDA version."),
+    "cudnn": _many("--cudnn", "VERSION", "Select by cuDNN version."),
+    "nccl": _many("--nccl", "VERSION", "Select by NCCL version."),
+    "cell": _many("--cell", "ID", "Select by the id that 'plan' prints."),
+    "all": _flag("--all", "Select every cell, not only those that this machine can run."),
+}
+RUNTIME = {
+    "runtime": _one(str, "--runtime", "NAME", "docker or venv. Default: docker, if an engine answers.")
+}
+CASES = {
+    "python": _one(
+        str, "--python", "PATH", "Use the torch that this interpreter has, not the matrix's cells."
+    ),
+    "suite": _many("--suite", "NAME_OR_FILE", "Run this suite. Default: the matrix's suites, or smoke."),
+    "keyword": _many("-k", "TEXT", "Run only the cases whose id contains this."),
+    "threads": _one(int, "--threads", "N", "CPU threads for every cell.", min=1, max=1024),
+    "timeout": _one(float, "--timeout", "SECONDS", "The time limit of every case.", min=0.01, max=1e6),
+    "out": _one(
+        Path, "--out", "DIR", "The run's folder. Default: a new one in runs/, linked as runs/latest."
+    ),
+}
+MATRIX = {"matrix": _one(Path, "--matrix", "FILE", "Default: matrix.yaml.")}
+PLACES = {
+    **MATRIX,
+    "golden": _one(Path, "--golden", "DIR", "The locks and the policy. Default: golden/ beside the matrix."),
+    "store": _one(str, "--store", "URL_OR_DIR", "The packs: s3://BUCKET/PREFIX or a folder."),
+}
+GATES = {
+    "require_golden": _flag("--require-golden", "Fail a case that has no golden."),
+    "strict": _flag("--strict", "Fail a case that is inconclusive."),
+    "exact": _flag("--exact", "Fail a case whose bits are neither the golden's nor accepted ones."),
+}
+RECORDING = {
+    "from_run": _one(Path, "--from", "RUN", "Record the outputs of this earlier run, and run nothing."),
+    "reason": _one(str, "--reason", "TEXT", "Why. Replacing a golden needs it."),
+    "by": _one(str, "--by", "NAME", "Who. Default: the GitLab, git or system user."),
+    "new_reference": _flag("--new-reference", "Compute the references again, after imported code changed."),
+    "dry_run": _flag("--dry-run", "Show what would change, and change nothing."),
+}
+JSON = {"json": _flag("--json", "Print JSON.")}
+
+
+def taking(*groups: Group) -> Callable[[Callable[[Request], None]], Callable[..., None]]:
+    options = {name: annotation for group in groups for name, annotation in group.items()}
+
+    def wrap(function: Callable[[Request], None]) -> Callable[..., None]:
+        def command(**given: Any) -> None:
+            for name, value in given.items():
+                # An unset shell variable must not quietly widen the selection or change the store.
+                if "" in (value if isinstance(value, list) else [value]) and name not in ("reason", "by"):
+                    raise typer.BadParameter(
+                        "it is empty.", param_hint="-k" if name == "keyword" else f"--{name}"
+                    )
+            function(Request(**{name: value for name, value in given.items() if value is not None}))
+
+        parameters = [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=_default(name), annotation=annotation
+            )
+            for name, annotation in options.items()
+        ]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = options
+        command.__doc__ = function.__doc__
+        return command
+
+    return wrap
+
+
+def _default(name: str) -> bool | None:
+    return False if getattr(Request, name) is False else None

@@ -1,0 +1,7 @@
+"""Arrays and a policy in, verdicts out. Nothing here reads or writes a file."""
+
+from goldmatrix.judge.known import Failure, KnownIssue, KnownIssues
+from goldmatrix.judge.policy import Policy
+from goldmatrix.judge.verdict import Judge, decide
+
+__all__ = ["Failure", "Judge", "KnownIssue", "KnownIssues", "Policy", "decide"]

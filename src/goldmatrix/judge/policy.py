@@ -1,0 +1,108 @@
+"""tolerances.yaml: what arithmetic each target may do, and the fixed rules beside it."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, model_validator
+
+from goldmatrix.cell import PRECISIONS, Target
+from goldmatrix.judge.patterns import matches, matches_case
+from goldmatrix.protocol import Arithmetic
+from goldmatrix.tensors import DTYPES, FLOATS
+from goldmatrix.yamlfile import Many, Section, Words, format_up_to, one_of
+
+
+def _architecture(text: str) -> str:
+    if not re.fullmatch(
+        r"sm\d+\+|(sm\d|gfx|x86-|aarch64-|ppc64le-|s390x-|riscv64-)[\w-]*|[\w-]*\*[\w*-]*", text.lower()
+    ):
+        raise ValueError(f"'{text}' is no architecture. Write one such as sm80, sm80+, x86-avx2 or x86-*.")
+    return text.lower()
+
+
+Amount = Annotated[float, Field(ge=0)]
+Bits = Annotated[int, Field(ge=4, le=24)]
+
+
+class _ForTargets(Section):
+    architecture: Words[Annotated[str, AfterValidator(_architecture)]] = ()
+    precision: Words[Annotated[str, one_of("precision", *PRECISIONS[1:])]] = ()
+
+    def covers(self, target: Target) -> bool:
+        sm = int(target.architecture[2:]) if re.fullmatch(r"sm\d+", target.architecture) else 0
+        from_family = any(p.endswith("+") and sm >= int(p[2:-1]) for p in self.architecture)
+        named = from_family or matches(self.architecture, target.architecture)
+        return named and matches(self.precision, target.precision)
+
+
+class Allowance(_ForTargets):
+    matmul_bits: Bits = 24
+    convolution_bits: Bits = 24
+    tensor_cores: bool = False
+    half_reductions: bool = False
+
+
+class Rule(Section):
+    """An element's limit is atol + rtol·|expected| + ulp·(its last place) + rms·(RMS of the output)."""
+
+    rtol: Amount = 0
+    atol: Amount = 0
+    ulp: Amount = 0
+    rms: Amount = 0
+
+
+class Override(Rule, _ForTargets):
+    case: Many[str] = ()
+    output: Many[str] = ()
+    dtype: Words[Annotated[str, one_of("dtype", *DTYPES)]] = ()
+    reason: str = ""
+
+    @model_validator(mode="after")
+    def _sets_a_limit(self) -> "Override":
+        if not self.model_fields_set & Rule.model_fields.keys():
+            raise ValueError("this override sets no limit. Add rtol, atol, ulp or rms.")
+        return self
+
+
+class Limits(Section):
+    element: Annotated[float, Field(gt=0)] = 10
+    rms: Annotated[float, Field(gt=0)] = 3
+    inconclusive: Annotated[float, Field(gt=0)] = 0.25
+
+
+class Policy(Section):
+    format: Annotated[int, format_up_to(1)] = 1
+    limits: Limits = Field(default_factory=Limits)
+    arithmetic: Many[Allowance] = Field(default_factory=tuple)
+    fixed: dict[Annotated[str, one_of("dtype", *FLOATS, "tf32")], Rule] = Field(default_factory=dict)
+    overrides: Many[Override] = Field(default_factory=tuple)
+
+    def over(self, base: "Policy") -> "Policy":
+        """This policy, with ``base`` filling in what it leaves out."""
+        arithmetic = self.arithmetic if "arithmetic" in self.model_fields_set else base.arithmetic
+        return self.model_copy(update={"arithmetic": arithmetic, "fixed": base.fixed | self.fixed})
+
+    def arithmetic_of(self, target: Target) -> Arithmetic:
+        """Every entry that covers the target applies, in order."""
+        allowed = {
+            name: getattr(entry, name)
+            for entry in self.arithmetic
+            if entry.covers(target)
+            for name in entry.model_fields_set & set(Arithmetic._fields)
+        }
+        return Arithmetic(**allowed)
+
+    def override_for(self, target: Target, case_id: str, output: str, dtype: str) -> Rule | None:
+        """The last one that matches. It covers integers only if it names their dtype."""
+        for rule in reversed(self.overrides):
+            named = matches_case(rule.case, case_id) and matches(rule.output, output)
+            if named and dtype in (rule.dtype or FLOATS) and rule.covers(target):
+                return rule
+        return None
+
+    def fixed_for(self, target: Target, *dtypes: str) -> Rule:
+        """The rule for an output that has no envelope: that of the coarsest arithmetic behind it."""
+        coarsest = min((dtype for dtype in dtypes if dtype in FLOATS), key=lambda dtype: FLOATS[dtype].bits)
+        arithmetic = self.arithmetic_of(target)
+        reduced = coarsest == "float32" and min(arithmetic.matmul_bits, arithmetic.convolution_bits) < 24
+        return self.fixed["tf32" if reduced else coarsest]

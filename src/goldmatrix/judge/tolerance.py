@@ -1,0 +1,103 @@
+"""The limit of each element of one output."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import numpy as np
+
+from goldmatrix.judge.policy import Limits, Rule
+from goldmatrix.tensors import FLOATS, Tensor
+
+if TYPE_CHECKING:
+    from goldmatrix.tensors import Array
+
+CHUNK = 1 << 16
+
+
+class Tolerance(Protocol):
+    @property
+    def name(self) -> Literal["derived", "fixed", "override", "exact"]: ...
+
+    @property
+    def rms_share(self) -> float:
+        """The RMS of the errors may reach this share of their limits."""
+
+    def limits(self, expected: "Array", start: int) -> "Array":
+        """For the flat slice of the output that begins at ``start``. ``expected`` is finite."""
+
+
+@dataclass(frozen=True)
+class Derived:
+    """From an envelope."""
+
+    sigma: Tensor
+    freedom: float
+    dtype: str
+    factors: Limits
+    spread: float  # two honest results lie further apart than one lies from the truth
+
+    @property
+    def name(self) -> Literal["derived", "exact"]:
+        return "derived" if self.dtype in FLOATS else "exact"
+
+    @property
+    def rms_share(self) -> float:
+        # The RMS of few independent errors varies as much as one of them does.
+        share = min(1.0, self.factors.rms / self.factors.element)
+        return share + (1 - share) / math.sqrt(self.freedom)
+
+    def limits(self, expected: "Array", start: int) -> "Array":
+        sigma = self.sigma.values(start, start + len(expected))
+        if self.dtype not in FLOATS:
+            return np.where(np.isinf(sigma), np.inf, 0.0)
+        form = FLOATS[self.dtype]
+        last_rounding = form.roundoff / 2 * np.maximum(np.abs(expected), form.smallest_normal)
+        limits: Array = np.hypot(sigma, last_rounding) * (self.factors.element * self.spread)
+        # Hardware may flush subnormals to zero, but not those of float16.
+        return limits if self.dtype == "float16" else limits + form.smallest_normal / self.rms_share
+
+
+@dataclass(frozen=True)
+class Fixed:
+    rule: Rule
+    dtype: str
+    scale: float  # the RMS of the expected output
+    name: Literal["fixed", "override", "exact"]
+    rms_share: float = 1.0
+
+    def limits(self, expected: "Array", start: int) -> "Array":
+        size = np.abs(expected)
+        limits: Array = self.rule.rtol * size + (self.rule.atol + self.rule.rms * self.scale)
+        if self.dtype not in FLOATS:
+            return limits + self.rule.ulp
+        form = FLOATS[self.dtype]
+        last_place = np.ldexp(1.0, np.frexp(np.maximum(size, form.smallest_normal))[1] - form.bits)
+        # A float64 reference lies up to half a place from the best answer that the dtype can give.
+        limits += (self.rule.ulp + 0.5) * last_place
+        return limits
+
+
+class Rms:
+    """A root mean square that is fed in chunks, and neither overflows nor underflows."""
+
+    def __init__(self) -> None:
+        self._norm, self._count = 0.0, 0
+
+    def add(self, values: "Array") -> None:
+        self._count += len(values)
+        if largest := float(np.abs(values).max(initial=0)):
+            scaled = values / largest if math.isfinite(largest) else np.ones(1)
+            self._norm = math.hypot(self._norm, largest * math.sqrt(float(np.square(scaled).sum())))
+
+    @property
+    def value(self) -> float:
+        return self._norm / math.sqrt(self._count or 1)
+
+
+def rms_of(tensor: Tensor) -> float:
+    rms = Rms()
+    for start in range(0, tensor.data.size, CHUNK):
+        values = tensor.values(start, start + CHUNK).astype(np.float64, copy=False)
+        rms.add(values[np.isfinite(values)])
+    return rms.value

@@ -1,0 +1,67 @@
+"""Judges all the outputs of one case."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from goldmatrix.cell import Target
+from goldmatrix.judge.compare import compare, mismatch
+from goldmatrix.judge.policy import Policy, Rule
+from goldmatrix.judge.tolerance import Derived, Fixed, Tolerance, rms_of
+from goldmatrix.results import Comparison, Evidence, Verdict
+from goldmatrix.tensors import FLOATS, Tensor
+
+if TYPE_CHECKING:
+    from goldmatrix.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Judge:
+    """The policy, as it applies to one case on one target."""
+
+    policy: Policy
+    target: Target
+    case_id: str
+    dtype: str
+    envelope: "Tensors"  # empty if there is none
+
+    def compare(self, outputs: "Tensors", expected: "Tensors", against: Evidence) -> list[Comparison]:
+        comparisons = [
+            Comparison(output=n, against=against, fault="missing") for n in expected if n not in outputs
+        ]
+        for name, actual in outputs.items():
+            if name not in expected:
+                comparisons.append(Comparison(output=name, against=against, fault="extra"))
+            elif different := mismatch(name, actual, expected[name], against):
+                comparisons.append(different)
+            else:
+                tolerance = self._tolerance(name, actual, expected[name], against)
+                weakest = self.policy.limits.inconclusive
+                comparisons.append(compare(name, actual, expected[name], against, tolerance, weakest))
+        return sorted(comparisons, key=lambda comparison: comparison.output)
+
+    def _tolerance(self, name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Tolerance:
+        if rule := self.policy.override_for(self.target, self.case_id, name, actual.dtype):
+            return Fixed(rule, actual.dtype, rms_of(expected) if rule.rms else 0.0, "override")
+        sigma = self.envelope.get(f"sigma/{name}")
+        if sigma is not None and sigma.data.shape == actual.data.shape:
+            freedom = float(self.envelope[f"freedom/{name}"].data)
+            spread = math.sqrt(2) if against == "golden" else 1.0
+            return Derived(sigma, freedom, actual.dtype, self.policy.limits, spread)
+        if actual.dtype not in FLOATS:
+            return Fixed(Rule(), actual.dtype, 0.0, "exact")
+        rule = self.policy.fixed_for(self.target, self.dtype, actual.dtype)
+        return Fixed(rule, actual.dtype, rms_of(expected), "fixed")
+
+
+def decide(comparisons: Sequence[Comparison], outdated: Collection[Evidence]) -> Verdict:
+    """For outputs that don't have known bits. ``outdated`` evidence predates an edit of the case."""
+    faults = [comparison for comparison in comparisons if comparison.fault]
+    if faults:
+        return "stale" if all(fault.against in outdated for fault in faults) else "failed"
+    # The reference's limits are the tighter ones, so it decides how much was proved.
+    best = [c for c in comparisons if c.against == "reference"] or comparisons
+    if any(comparison.inconclusive for comparison in best):
+        return "inconclusive"
+    return "close" if any(comparison.against == "golden" for comparison in comparisons) else "new"

@@ -1,0 +1,20 @@
+"""matrix.yaml to cells."""
+
+from goldmatrix.matrix.plan import Matrix, Plan, find_matrix, require_matrix
+from goldmatrix.matrix.schema import Images, Runner, Worker, json_schema
+from goldmatrix.matrix.select import Selector
+from goldmatrix.matrix.tables import Tables, first_driver
+
+__all__ = [
+    "Images",
+    "Matrix",
+    "Plan",
+    "Runner",
+    "Selector",
+    "Tables",
+    "Worker",
+    "find_matrix",
+    "first_driver",
+    "json_schema",
+    "require_matrix",
+]

@@ -1,0 +1,142 @@
+"""Expands matrix.yaml into cells."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from goldmatrix import yamlfile
+from goldmatrix.cell import DEFAULT_THREADS, Cell
+from goldmatrix.errors import UsageError, suggest
+from goldmatrix.matrix.resolve import Resolved, UnderstatedError, resolve
+from goldmatrix.matrix.schema import Axes, Block, MatrixFile, Runner
+from goldmatrix.matrix.select import Selector
+from goldmatrix.matrix.tables import Tables
+
+MOST_CELLS = 100_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    cells: list[Cell]
+    dropped: list[Resolved]
+
+
+class Matrix:
+    """A matrix.yaml that has been read and checked."""
+
+    def __init__(self, path: Path) -> None:
+        self.document = yamlfile.load(path, MatrixFile)
+        self.settings = self.document.model
+        self.tables = Tables(self.settings)
+        self._runners = [
+            (name, runner, Selector.of(Axes(cpu=runner.cpu) if runner.cpu else Axes(), gpus))
+            for name, runner in self.settings.runners.items()
+            for gpus in [self._gpus(runner.gpu, "runners", name)]
+        ]
+        self._plan = self._expand()
+
+    def runners_for(self, cell: Cell) -> dict[str, Runner]:
+        return {name: runner for name, runner, selector in self._runners if selector.matches(cell)}
+
+    def plan(self, selector: Selector) -> Plan:
+        """The cells that ``selector`` matches."""
+        cells = [cell for cell in self._plan.cells if selector.matches(cell)]
+        dropped = [resolved for resolved in self._plan.dropped if selector.matches(resolved.cell)]
+        return Plan(cells, dropped)
+
+    def require(self, selector: Selector) -> list[Cell]:
+        """Like ``plan``, but every value that was asked for must select a cell."""
+        hardware = {"gpu", "cpu"}
+        narrowed = [
+            Selector({a: v for a, v in selector.axes.items() if not {a, axis} <= hardware} | {axis: (value,)})
+            for axis, values in selector.axes.items()
+            for value in values
+        ]
+        for part in [*narrowed, selector]:
+            if not any(map(part.matches, self._plan.cells)):
+                raise UsageError(self._nothing_matches(part))
+        return self.plan(selector).cells
+
+    def _nothing_matches(self, selector: Selector) -> str:
+        text = f"no cell of {self.document.path} {f'matches {selector}' if selector.axes else 'can exist'}."
+        if dropped := self.plan(selector).dropped:
+            return "\n".join([text, *(f"  {cell.id} is dropped: {why}" for cell, why in dropped[:10])])
+        if "id" in selector.axes and len(selector.axes) == 1:
+            return f"{text} {suggest(selector.axes['id'][0], [cell.id for cell in self._plan.cells[:2000]])}"
+        return f"{text} 'goldmatrix plan' lists the cells."
+
+    def _gpus(self, spellings: Sequence[str], *location: str | int) -> list[str]:
+        keys = []
+        for index, spelling in enumerate(spellings):
+            try:
+                keys.append(self.tables.gpu_key(spelling))
+            except ValueError as error:
+                raise self.document.fault((*location, "gpu", index), str(error)) from None
+        return keys
+
+    def _expand(self) -> Plan:
+        totals = itertools.accumulate(map(_size, self.settings.matrix))
+        if past := next(((i, total) for i, total in enumerate(totals) if total > MOST_CELLS), None):
+            message = (
+                f"this block brings the matrix to {past[1]:,} cells; the limit is {MOST_CELLS:,}. Split it."
+            )
+            raise self.document.fault(("matrix", past[0]), message)
+        exclusions = [
+            Selector.of(exclusion, self._gpus(exclusion.gpu, "exclude", index))
+            for index, exclusion in enumerate(self.settings.exclude)
+        ]
+        found: dict[str, Resolved] = {}
+        for index, block in enumerate(self.settings.matrix):
+            for cell in _combinations(block, self._gpus(block.gpu, "matrix", index)):
+                try:
+                    resolved = resolve(cell, self.tables)
+                except UnderstatedError as error:
+                    raise self.document.fault(("matrix", index), str(error)) from None
+                if not any(exclusion.matches(resolved.cell) for exclusion in exclusions):
+                    found.setdefault(resolved.cell.id, resolved)
+        possible = [resolved.cell for resolved in found.values() if not resolved.impossible]
+        return Plan(possible, [resolved for resolved in found.values() if resolved.impossible])
+
+
+def find_matrix(given: Path | None) -> Matrix | None:
+    found = given or next(
+        (path for name in ("matrix.yaml", "matrix.yml") if (path := Path(name)).exists()), None
+    )
+    return Matrix(found) if found else None
+
+
+def require_matrix(matrix: Matrix | None) -> Matrix:
+    if matrix is None:
+        raise UsageError(
+            "there is no matrix.yaml here. Name one with --matrix, start one with 'goldmatrix init', "
+            "or judge an installed torch with 'goldmatrix validate'."
+        )
+    return matrix
+
+
+def _software(block: Block) -> dict[str, Sequence[str]]:
+    return {
+        "torch": block.torch,
+        "build": block.build or ["pip"],
+        "python": block.python or [""],
+        "threads": [str(count) for count in block.threads or [DEFAULT_THREADS]],
+        "precision": block.precision or ["default"],
+    }
+
+
+def _libraries(block: Block) -> dict[str, Sequence[str]]:
+    return {"cuda": block.cuda or [""], "cudnn": block.cudnn or [""], "nccl": block.nccl or [""]}
+
+
+def _size(block: Block) -> int:
+    hardware = len(block.gpu) * math.prod(map(len, _libraries(block).values())) + len(block.cpu)
+    return hardware * math.prod(map(len, _software(block).values()))
+
+
+def _combinations(block: Block, gpus: Sequence[str]) -> Iterator[Cell]:
+    for axes in ({"gpu": gpus, **_libraries(block)}, {"cpu": block.cpu}):
+        axes |= _software(block)
+        for values in itertools.product(*axes.values()):
+            yield Cell("", **dict(zip(axes, values, strict=True)), wheel=None)

@@ -1,0 +1,139 @@
+"""Makes one combination of axes into a cell: fills in what its wheel pins, or says why it can't exist."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from goldmatrix.cell import DEFAULT_THREADS, Cell, Wheel, numbers, version_matches
+from goldmatrix.matrix.schema import ReleaseFacts, WheelFacts
+from goldmatrix.matrix.tables import Tables, first_cuda
+
+_LIBRARIES = {"cudnn": "cuDNN", "nccl": "NCCL"}
+
+
+class Resolved(NamedTuple):
+    cell: Cell
+    impossible: str  # the reason; empty if it can exist
+
+
+class UnderstatedError(Exception):
+    """The tables can't fill in what the block leaves out."""
+
+
+def resolve(cell: Cell, tables: Tables) -> Resolved:
+    release = tables.release(cell.torch)
+    pinned = WheelFacts()
+    reason = "goldmatrix needs torch 1.7.1 or later" if numbers(cell.torch) < (1, 7, 1) else ""
+    if cell.gpu:
+        gpu = tables.gpus[cell.gpu]
+        cell = tables.with_gpu(cell, cell.gpu)
+        if cell.build == "pip" and release and release.wheels:
+            cell, pinned, no_wheel = _choose_wheel(cell, release, gpu.capability)
+        elif cell.cuda:
+            no_wheel = ""
+        else:
+            what = (
+                "a source build" if cell.build == "source" else f"torch {cell.torch}, which the tables lack,"
+            )
+            raise UnderstatedError(f"{what} needs its CUDA version on a GPU. Add 'cuda:' to this block.")
+        reason = reason or _hardware_conflict(cell, gpu.capability) or no_wheel
+    reason = reason or _software_conflict(cell, release)
+    if cell.build == "pip" and not reason:
+        cell = replace(cell, wheel=_wheel(cell, release, pinned))
+    return Resolved(replace(cell, id=_name(cell, pinned)), reason)
+
+
+def _choose_wheel(cell: Cell, release: ReleaseFacts, capability: str) -> tuple[Cell, WheelFacts, str]:
+    wheels = release.wheels
+    asked = ".".join(cell.cuda.split(".")[:2])
+    candidates = [cuda for cuda in wheels if not asked or version_matches(asked, cuda)]
+    if not candidates:
+        return cell, WheelFacts(), f"torch {cell.torch} has wheels only for CUDA {', '.join(wheels)}"
+    cuda = max(candidates, key=lambda c: (_has_kernels(wheels[c], capability), wheels[c].pypi, numbers(c)))
+    pinned = wheels[cuda]
+    label = f"the CUDA {cuda} wheel of torch {cell.torch}"
+    reason = "" if _has_kernels(pinned, capability) else f"{label} has no kernels for {cell.architecture}"
+    cell = replace(cell, cuda=cuda)
+    for library, title in _LIBRARIES.items():
+        wanted, pin = getattr(cell, library), getattr(pinned, library)
+        if not wanted or (pin and _same_version(wanted, pin)):
+            cell = replace(cell, **{library: pin})
+        elif library in pinned.fixed:
+            reason = reason or f"{label} has {title} {pin} built in. Use build: source for {wanted}"
+        elif library == "cudnn" and pin and not _can_stand_in(wanted, pin):
+            reason = reason or f"{label} needs cuDNN {pin}, or a later one of the same major version"
+    return cell, pinned, reason
+
+
+def _same_version(wanted: str, pin: str) -> bool:
+    return version_matches(wanted, pin) or version_matches(pin, wanted)
+
+
+def _can_stand_in(cudnn: str, built_with: str) -> bool:
+    return numbers(cudnn)[0] == numbers(built_with)[0] and numbers(cudnn)[:2] >= numbers(built_with)[:2]
+
+
+def _has_kernels(wheel: WheelFacts, capability: str) -> bool:
+    """A binary runs on its own family, from its own member upward."""
+    major, minor = numbers(capability)
+    return not wheel.sm or any(sm // 10 == major and sm % 10 <= minor for sm in wheel.sm)
+
+
+def _hardware_conflict(cell: Cell, capability: str) -> str:
+    gpu = f"the {cell.gpu} ({cell.architecture})"
+    before_turing = numbers(capability) < (7, 5)
+    if (*numbers(cell.cuda), 99)[:2] < numbers(first_cuda(capability)):
+        return f"CUDA {cell.cuda} can't compile for {gpu}, which needs {first_cuda(capability)} or later"
+    if before_turing and numbers(cell.cuda) >= (13,):
+        return f"CUDA 13 and later no longer support {gpu}"
+    if before_turing and numbers(cell.cudnn) >= (9, 11):
+        return f"cuDNN 9.11 and later no longer support {gpu}"
+    if cell.precision.startswith("tf32") and numbers(capability) < (8, 0):
+        return f"{gpu} has no TF32, which came with Ampere"
+    return ""
+
+
+def _software_conflict(cell: Cell, release: ReleaseFacts | None) -> str:
+    if cell.cpu and cell.precision.startswith("tf32"):
+        return "a CPU has no TF32"
+    if cell.cpu == "avx512" and numbers(cell.torch) < (1, 10):
+        return f"torch {cell.torch} has no AVX-512 kernels, which came with 1.10"
+    if cell.python and numbers(cell.python) < (3, 8):
+        return "goldmatrix needs Python 3.8 or later in a cell"
+    if release is None:
+        return ""
+    if cell.build == "source" and cell.gpu and numbers(cell.cuda) < numbers(release.source_needs_cuda):
+        return f"torch {cell.torch} needs CUDA {release.source_needs_cuda} or later"
+    known_python = not release.python or any(version_matches(p, cell.python) for p in release.python)
+    if cell.build == "pip" and cell.python and not known_python:
+        return (
+            f"torch {cell.torch} has wheels only for Python {', '.join(sorted(release.python, key=numbers))}"
+        )
+    return ""
+
+
+def _wheel(cell: Cell, release: ReleaseFacts | None, pinned: WheelFacts) -> Wheel:
+    pythons = (cell.python,) if cell.python else release.python if release else ()
+    if cell.cpu:
+        return Wheel(cell.torch, "cpu", pythons=pythons)
+    major, minor = (*numbers(cell.cuda), 0)[:2]
+    swaps = tuple(
+        f"nvidia-{library}-cu{major}=={getattr(cell, library)}.*" for library in _unpinned(cell, pinned)
+    )
+    return Wheel(cell.torch, f"cu{major}{minor}", pinned.pypi, pythons, swaps)
+
+
+def _unpinned(cell: Cell, pinned: WheelFacts) -> list[str]:
+    return [library for library in _LIBRARIES if getattr(cell, library) != getattr(pinned, library)]
+
+
+def _name(cell: Cell, pinned: WheelFacts) -> str:
+    """An id depends on its cell alone, so it survives edits to the rest of the matrix."""
+    parts = [cell.gpu or cell.cpu, f"torch{cell.torch}"]
+    parts += ["source"] * (cell.build == "source")
+    parts += [
+        f"{axis}{getattr(cell, axis)}" for axis in ("cuda", *_unpinned(cell, pinned)) if getattr(cell, axis)
+    ]
+    parts += [f"py{cell.python}"] * bool(cell.python)
+    parts += [f"threads{cell.threads}"] * (cell.threads != str(DEFAULT_THREADS))
+    parts += [cell.precision] * (cell.precision != "default")
+    return "-".join(parts)

@@ -1,0 +1,204 @@
+"""The shape of matrix.yaml. Each attribute's docstring is what an editor shows for its key."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
+
+from goldmatrix.cell import CPUS, DEFAULT_THREADS, PRECISIONS, RUNTIMES
+from goldmatrix.yamlfile import Many, Section, Words, format_up_to, one_of
+
+_TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
+
+
+def _choice(what: str, *choices: str) -> tuple[AfterValidator, WithJsonSchema]:
+    return one_of(what, *choices), WithJsonSchema({"enum": list(choices)})
+
+
+def _shaped(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"'{text:.80}' is not {expected}.")
+        return text
+
+    return AfterValidator(check)
+
+
+def _without_prefix(text: str) -> str:
+    text = text.lower()
+    return re.sub(r"^cu(\d+)(\d)$", r"\1.\2", text).removeprefix("v")
+
+
+_NUMBERS = r"\d{1,4}(\.\d{1,4}){0,3}"
+Version = Annotated[
+    str, AfterValidator(_without_prefix), _shaped(_NUMBERS, "a version, such as 12.6"), _TEXT_OR_NUMBER
+]
+Release = Annotated[
+    str,
+    AfterValidator(_without_prefix),
+    _shaped(
+        _NUMBERS + r"((a|b|rc|\.dev|\.post)\d{1,10})?",
+        "a release, such as 2.13.0. The cpu or cuda axis chooses the wheel's +variant",
+    ),
+    _TEXT_OR_NUMBER,
+]
+GpuName = Annotated[str, _TEXT_OR_NUMBER]
+Cpu = Annotated[str, *_choice("instruction set", *CPUS)]
+Build = Annotated[str, *_choice("build", "pip", "source")]
+Precision = Annotated[str, *_choice("precision", *PRECISIONS)]
+Runtime = Annotated[str, *_choice("runtime", *RUNTIMES)]
+Threads = Annotated[int, Field(ge=1, le=1024)]
+Seconds = Annotated[float, Field(gt=0, lt=1e7)]
+Image = Annotated[str, _shaped(r"[\w{][\w./:{}-]*(@sha256:\w+)?", "the name of an image")]
+Requirement = Annotated[str, _shaped(r"[A-Za-z0-9][^\n]*", "a requirement, such as transformers==4.44.2")]
+
+
+class Axes(Section):
+    gpu: Words[GpuName] = ()
+    """GPU types, such as a100 or "RTX 3090"."""
+    cpu: Words[Cpu] = ()
+    """CPU instruction sets. native is whatever the machine has."""
+    torch: Words[Release] = ()
+    """PyTorch releases."""
+    build: Words[Build] = ()
+    """pip (the default) or source."""
+    cuda: Words[Version] = ()
+    """For a pip build this chooses the wheel. Default: the wheel on PyPI, if it serves the GPU."""
+    cudnn: Words[Version] = ()
+    """Default: what the wheel pins."""
+    nccl: Words[Version] = ()
+    """Default: what the wheel pins."""
+    precision: Words[Precision] = ()
+    """strict is IEEE float32, tf32conv allows TF32 in cuDNN only, default is the release's own."""
+    threads: Words[Threads] = Field((), description=f"CPU threads. Default: {DEFAULT_THREADS}.")
+    python: Words[Version] = ()
+    """The Python of a venv or an image. Default: one that the release has wheels for."""
+
+
+class Block(Axes):
+    """The product of its axes."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Block":
+        if not self.gpu and not self.cpu:
+            raise ValueError("this block names no hardware. Add 'gpu:' or 'cpu:'.")
+        if not self.torch:
+            raise ValueError("this block names no release. Add 'torch:'.")
+        if not self.gpu and (self.cuda or self.cudnn or self.nccl):
+            raise ValueError("cuda, cudnn and nccl mean nothing on a CPU. Remove them, or add 'gpu:'.")
+        return self
+
+
+class Exclusion(Axes):
+    """Leaves out the cells that match all of its axes."""
+
+    @model_validator(mode="after")
+    def _names_an_axis(self) -> "Exclusion":
+        if not self.model_fields_set:
+            raise ValueError("an empty exclusion would remove every cell. Name an axis.")
+        return self
+
+
+class Gpu(Section):
+    capability: Annotated[str, _shaped(r"\d{1,2}\.\d", "a compute capability, such as 8.6"), _TEXT_OR_NUMBER]
+    """The compute capability, such as 8.6."""
+    name: str = ""
+    """Whole words of the name that nvidia-smi prints. Default: the key."""
+
+
+class WheelFacts(Section):
+    cudnn: Version = ""
+    nccl: Version = ""
+    sm: Words[int] = ()
+    """The architectures that it was compiled for, such as 86."""
+    fixed: Words[Annotated[str, *_choice("library", "cudnn", "nccl")]] = ()
+    """The libraries that are built in, and can't be replaced."""
+    pypi: bool = False
+    """Whether PyPI's plain version is this wheel."""
+
+
+class ReleaseFacts(Section):
+    python: Words[Version] = ()
+    """The Pythons that it has wheels for, best first."""
+    source_needs_cuda: Version = ""
+    wheels: dict[Version, WheelFacts] = Field(default_factory=dict)
+    """By CUDA version."""
+
+
+class Images(Section):
+    registry: Image = ""
+    """Where built images are looked for before one is built."""
+    base: Image = "python:{python}-slim"
+    """The base image of CPU cells. It needs python3 and pip."""
+    gpu_base: Image = "python:{python}-slim"
+    """The base image of GPU cells. The wheels bring their own CUDA libraries."""
+    wheels: str = ""
+    """Install from this folder of wheels, with no index."""
+
+
+class Runner(Section):
+    via: Annotated[str, *_choice("runner", "local", "slurm", "gitlab")] = "local"
+    gpu: Words[GpuName] = ()
+    cpu: Words[Cpu] = ()
+    runtime: Runtime = ""
+    python: str = ""
+    """An installed interpreter to use in place of a venv or an image. It must match the cell."""
+    partition: str = ""
+    tags: Words[str] = ()
+
+
+class Worker(Section):
+    requirements: Many[Requirement] = Field(default_factory=tuple)
+    """More packages for each venv and image."""
+    pythonpath: Many[str] = Field(default_factory=tuple)
+    """Folders that your cases import from. A container gets them read-only."""
+    mounts: Many[str] = Field(default_factory=tuple)
+    """Other files and folders that a container gets, read-only and at the same path."""
+    env: dict[
+        Annotated[str, _shaped(r"[A-Za-z_]\w*", "the name of an environment variable")],
+        Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})],
+    ] = Field(default_factory=dict)
+    """Environment variables for the worker."""
+    network: bool = False
+    """Whether a container gets a network."""
+    timeout: Seconds = 120
+    """Seconds for one case."""
+    reference_timeout: Seconds = 900
+    """Seconds for one case's reference and envelopes."""
+
+
+class Facts(Section):
+    gpus: dict[Annotated[str, _shaped(r"\w[\w -]{0,40}", "a GPU's name, such as rtx4080")], Gpu] = Field(
+        default_factory=dict
+    )
+    """GPUs that goldmatrix doesn't know."""
+    releases: dict[Release, ReleaseFacts] = Field(default_factory=dict)
+    """Releases that goldmatrix doesn't know. Optional: a block can state cuda, cudnn and nccl instead."""
+
+
+class MatrixFile(Facts):
+    """The cells that goldmatrix runs, and where it keeps their goldens."""
+
+    format: Annotated[int, format_up_to(1)] = 1
+    store: str = ""
+    """s3://BUCKET/PREFIX or a folder. Default: packs/ in the golden folder."""
+    suites: Words[str] = ("smoke",)
+    """Built-in suites, names of files in suites/, or paths."""
+    matrix: Annotated[Many[Block], Field(min_length=1)]
+    exclude: Many[Exclusion] = Field(default_factory=tuple)
+    images: Images = Field(default_factory=Images)
+    runners: dict[str, Runner] = Field(default_factory=dict)
+    worker: Worker = Field(default_factory=Worker)
+
+
+def json_schema() -> dict[str, Any]:
+    schema = MatrixFile.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        for key, field in section["properties"].items():
+            field.pop("title", None)
+            if field.get("default") in ([], ""):
+                del field["default"]
+            if field.get("type") == "array":  # one value stands for a list of one
+                notes = {name: field.pop(name) for name in ("description", "default") if name in field}
+                section["properties"][key] = {**notes, "anyOf": [field["items"], field]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "matrix.yaml"}

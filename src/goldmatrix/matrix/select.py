@@ -1,0 +1,58 @@
+"""Chooses cells by their axes: for the command line's selectors, and for ``exclude``."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from goldmatrix.cell import AXES, VERSION_AXES, Cell, version_matches
+from goldmatrix.errors import UsageError
+from goldmatrix.matrix.schema import Axes
+from goldmatrix.matrix.tables import Tables
+
+
+@dataclass(frozen=True)
+class Selector:
+    """A cell matches if it has one of the values of every axis. ``gpu`` and ``cpu`` are one axis."""
+
+    axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, axes: Axes, gpus: Sequence[str]) -> "Selector":
+        values = {axis: tuple(map(str, getattr(axes, axis))) for axis in AXES} | {"gpu": tuple(gpus)}
+        return cls({axis: chosen for axis, chosen in values.items() if chosen})
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Sequence[str]], tables: Tables) -> "Selector":
+        """``options`` holds the values of ``--gpu`` and its like, and of ``--cell`` as ``id``."""
+        given: dict[str, Any] = {axis: ",".join(values) for axis, values in options.items() if values}
+        ids = tuple(part.strip().lower() for part in given.pop("id").split(",")) if "id" in given else ()
+        try:
+            axes = Axes.model_validate(given)
+            selector = cls.of(axes, [tables.gpu_key(spelling) for spelling in axes.gpu])
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise UsageError(f"--{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}") from None
+        except ValueError as error:
+            raise UsageError(f"--gpu: {error}") from None
+        return cls({**selector.axes, "id": ids}) if ids else selector
+
+    @functools.cached_property
+    def _others(self) -> list[tuple[str, tuple[str, ...]]]:
+        return [(axis, values) for axis, values in self.axes.items() if axis not in ("gpu", "cpu")]
+
+    def matches(self, cell: Cell) -> bool:
+        gpus, cpus = self.axes.get("gpu", ()), self.axes.get("cpu", ())
+        if (gpus or cpus) and cell.gpu not in gpus and cell.cpu not in cpus:
+            return False
+        return all(_has(cell, axis, values) for axis, values in self._others)
+
+    def __str__(self) -> str:
+        return " ".join(f"--{axis.replace('id', 'cell')} {','.join(v)}" for axis, v in self.axes.items())
+
+
+def _has(cell: Cell, axis: str, values: tuple[str, ...]) -> bool:
+    found = getattr(cell, axis)
+    return any(version_matches(v, found) for v in values) if axis in VERSION_AXES else found in values

@@ -1,0 +1,103 @@
+"""What the controller and the worker say to each other, through files in one folder.
+
+The worker reads ``job.json``, logs ``Ready`` and waits. The controller checks the fingerprint, then
+writes ``orders.json``. The worker logs a ``Started`` and an ``Outcome`` for each order.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Union
+
+JOB_FILE = "job.json"
+ORDERS_FILE = "orders.json"
+EVENTS_FILE = "events.jsonl"
+
+# Raise this whenever worker/noise.py or worker/envelope.py would give other numbers.
+ENVELOPE_METHOD = 1
+
+
+class Arithmetic(NamedTuple):
+    """What a target's hardware may do, beyond IEEE rounding in any order."""
+
+    matmul_bits: int = 24
+    convolution_bits: int = 24
+    tensor_cores: bool = False
+    half_reductions: bool = False
+
+    @property
+    def key(self) -> str:
+        """Names the envelope that this arithmetic gives under today's method."""
+        flags = "-cores" * self.tensor_cores + "-half" * self.half_reductions
+        return f"v{ENVELOPE_METHOD}-mm{self.matmul_bits}-conv{self.convolution_bits}{flags}"
+
+
+@dataclass(frozen=True)
+class Job:
+    device: str  # cpu, cuda, or best
+    precision: str
+    threads: int
+    suites: dict[str, str]  # name: file
+    pythonpath: list[str]
+    tensors: str  # the folder for outputs
+
+
+@dataclass(frozen=True)
+class Order:
+    case: str
+    seconds: float
+    # None runs the case. A list asks for its reference, and an envelope for each arithmetic.
+    arithmetics: list[Arithmetic] | None = None
+
+
+@dataclass(frozen=True)
+class Ready:
+    fingerprint: dict[str, Any]
+    cases: list[dict[str, Any]]  # the fields of CaseInfo
+    unloadable: dict[str, str]  # suite: why this stack can't import it
+
+
+class CaseInfo(NamedTuple):
+    id: str
+    dtype: str
+    source: str
+    has_reference: bool
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Refused:
+    message: str
+    users_fault: bool
+
+
+@dataclass(frozen=True)
+class Started:
+    case: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    # ok, skipped, no-kernel or raised; the controller adds crash and timeout
+    status: str
+    seconds: float
+    message: str = ""
+    digest: str = ""
+    inputs: str = ""
+    envelopes: dict[str, str] = field(default_factory=dict)  # Arithmetic.key: digest
+
+
+Event = Union[Ready, Refused, Started, Outcome]
+_EVENTS = {kind.__name__: kind for kind in (Ready, Refused, Started, Outcome)}
+
+
+def encode_event(event: Event) -> str:
+    return json.dumps({"event": type(event).__name__, **vars(event)}) + "\n"
+
+
+def decode_event(line: bytes) -> Event:
+    fields = json.loads(line)
+    event: Event = _EVENTS[fields.pop("event")](**fields)
+    return event

@@ -1,0 +1,47 @@
+"""What ``update-golden`` prints."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from goldmatrix.report.terminal import show, show_table
+from goldmatrix.report.wording import counted
+
+Action = Literal["added", "accepted", "replaced", "unchanged", "skipped", "known", "refused"]
+
+_MOST_LISTED = {"added": 10, "accepted": 10, "replaced": 100, "known": 10, "refused": 100}
+
+
+@dataclass(frozen=True)
+class Change:
+    cell: str
+    target: str
+    case: str
+    action: Action
+    reason: str = ""
+
+
+def show_changes(changes: Sequence[Change]) -> None:
+    for action, most in _MOST_LISTED.items():
+        alike = [change for change in changes if change.action == action]
+        if alike:
+            show()
+        for change in alike[:most]:
+            show(
+                f"{action.upper()} {change.case}  {change.target}", "bold red" if action == "refused" else ""
+            )
+            if change.reason:
+                show("\n".join(f"  {line}" for line in change.reason.splitlines()))
+        if len(alike) > most:
+            show(f"... and {counted(len(alike) - most, 'more case')} {action}")
+    counts: dict[tuple[str, str], Counter[Action]] = {}
+    for change in changes:
+        counts.setdefault((change.cell, change.target), Counter())[change.action] += 1
+    rows = [
+        [*names, ", ".join(f"{count[action]:,} {action}" for action in get_args(Action) if count[action])]
+        for names, count in counts.items()
+    ]
+    if rows:
+        show()
+        show_table([["cell", "target", "goldens"], *rows])

@@ -1,0 +1,101 @@
+"""Sentences for what the judge found."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from goldmatrix.results import CaseResult, CellResult, Comparison, Element, Results
+
+_TITLES = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL", "blas": "BLAS", "onednn": "oneDNN", "gpu": "GPU"}
+_MOST_OUTPUTS = 6
+# Control characters, which could move a terminal's cursor, and all that XML can't hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def faults(comparisons: Sequence[Comparison]) -> str:
+    """A line for each output that failed: against its golden, or else its reference."""
+    failed: dict[str, Comparison] = {}
+    for comparison in comparisons:
+        if comparison.fault:
+            failed.setdefault(comparison.output, comparison)
+    lines = [f"{name}: {_fault(comparison)}" for name, comparison in list(failed.items())[:_MOST_OUTPUTS]]
+    if len(failed) > _MOST_OUTPUTS:
+        lines.append(f"and {counted(len(failed) - _MOST_OUTPUTS, 'more output')}")
+    return "\n".join(lines)
+
+
+def _fault(c: Comparison) -> str:
+    if c.fault == "missing":
+        return f"the {c.against} has this output, but the case didn't return it"
+    if c.fault == "extra":
+        return f"the {c.against} has no such output"
+    if c.worst is None:
+        return f"{c.fault} {c.found}, {c.against} {c.wanted}"
+    if c.past:
+        what = (
+            "past the limit, with NaN or infinity out of place"
+            if c.fault == "nonfinite"
+            else "past the limit"
+        )
+        extent = f"{c.past:,} of {counted(c.elements, 'element')} {what}"
+    else:
+        extent = f"the RMS error of {counted(c.elements, 'element')} is {c.rms_margin:.3g} times its limit"
+    actual, expected = _apart(c.worst)
+    return f"{extent}; worst at {c.worst.index}: {actual}, {c.against} {expected}, limit {c.worst.limit:.2g}"
+
+
+def _apart(element: Element) -> tuple[str, str]:
+    """Both values, with enough digits to tell them apart."""
+    a, b = element.actual, element.expected
+    if isinstance(a, int) and isinstance(b, int):
+        return str(a), str(b)
+    digits = next((n for n in range(4, 17) if f"{a:.{n}g}" != f"{b:.{n}g}"), 16) + 1
+    return f"{a:.{digits}g}", f"{b:.{digits}g}"
+
+
+def agreement(comparisons: Sequence[Comparison]) -> str:
+    worst = max(comparisons, key=lambda comparison: comparison.margin)
+    evidence = " and the ".join(dict.fromkeys(comparison.against for comparison in comparisons))
+    return f"agrees with the {evidence}; the largest error is {worst.margin:.0%} of its limit"
+
+
+def vagueness(comparisons: Sequence[Comparison]) -> str:
+    names = list(dict.fromkeys(comparison.output for comparison in comparisons if comparison.inconclusive))
+    listed = ", ".join(names[:_MOST_OUTPUTS]) + ", ..." * (len(names) > _MOST_OUTPUTS)
+    return f"{listed}: within the limit, but rounding at this precision is so large that this proves little"
+
+
+def cell_title(cell: CellResult) -> str:
+    axes = cell.axes
+    release = (
+        f"torch {axes['torch']}" + " (source)" * (axes.get("build") == "source") if "torch" in axes else ""
+    )
+    cuda = f"CUDA {axes['cuda']}" if "cuda" in axes else ""
+    precision = cell.fingerprint.get("precision") or axes.get("precision")
+    return " · ".join(filter(None, [axes.get("gpu") or axes.get("cpu"), release, cuda, precision]))
+
+
+def details(results: Results, cell: CellResult, case: CaseResult) -> list[str]:
+    """All that a user needs below the heading of a case that failed."""
+    lines = [*case.reason.splitlines(), *case.notes]
+    if case.changed:
+        moves = (
+            f"{_TITLES.get(k, k)} {old or 'none'} → {new or 'none'}" for k, (old, new) in case.changed.items()
+        )
+        lines.append(f"Changed since the golden: {'; '.join(moves)}")
+    selection = [*cell.rerun, "--suite", results.suites.get(case.suite, case.suite), "-k", case.id]
+    if case.verdict == "stale":
+        command = ["update-golden", *selection, "--reason", "WHY"]
+    elif case.verdict in ("failed", "error", "inconclusive"):
+        command = ["run", *selection]
+    else:
+        command = ["update-golden", *selection]
+    return [*lines, f"Next: goldmatrix {shlex.join(command)}"]

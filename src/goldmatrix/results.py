@@ -1,0 +1,164 @@
+"""results.json: all that a run found out. Reports are made from this alone."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from goldmatrix.errors import UsageError
+from goldmatrix.files import read_text, write_text
+
+FORMAT = 1
+FILE_NAME = "results.json"
+TENSORS_FOLDER = "tensors"
+
+Verdict = Literal["identical", "close", "new", "inconclusive", "stale", "failed", "known", "error", "skipped"]
+Evidence = Literal["golden", "reference"]
+Fault = Literal["values", "nonfinite", "shape", "dtype", "missing", "extra"]
+
+
+class _Record(BaseModel):
+    # JSON has no NaN or infinity, so they are written as strings.
+    model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
+
+
+class Element(_Record):
+    index: list[int]
+    actual: int | float
+    expected: int | float
+    limit: float
+
+
+class Comparison(_Record):
+    """One output, set against its golden or its reference."""
+
+    output: str
+    against: Evidence
+    fault: Fault | None = None
+    tolerance: Literal["derived", "fixed", "override", "exact"] = "exact"
+    margin: float = 0.0  # error over limit: past 1 is a failure
+    rms_margin: float = 0.0
+    elements: int = 0
+    past: int = 0
+    worst: Element | None = None
+    inconclusive: bool = False
+    found: str = ""  # the shape or dtype, if that is the fault
+    wanted: str = ""
+
+
+class ComputedReference(_Record):
+    digest: str
+    envelopes: dict[str, str]
+    stack: dict[str, str]
+
+
+class Produced(_Record):
+    """What a case gave. The digests name files in the run's ``tensors`` folder."""
+
+    digest: str
+    inputs: str
+    source: str
+    dtype: str
+    has_reference: bool
+    reference: ComputedReference | None = None
+    reference_fault: str = ""
+
+
+class CaseResult(_Record):
+    id: str
+    verdict: Verdict
+    reason: str = ""
+    seconds: float = 0.0
+    evidence: list[Evidence] = []
+    has_golden: bool = False
+    comparisons: list[Comparison] = []
+    notes: list[str] = []
+    changed: dict[str, tuple[str, str]] = {}  # since the golden: before and now
+    produced: Produced | None = None
+
+    @property
+    def suite(self) -> str:
+        return self.id.partition("::")[0]
+
+
+class Unjudged(_Record):
+    """A case that was selected, and has no verdict."""
+
+    id: str
+    reason: str
+
+
+class CellResult(_Record):
+    id: str
+    axes: dict[str, str] = {}
+    target: str = ""
+    emulated: bool = False
+    runtime: str = ""
+    fingerprint: dict[str, Any] = {}
+    status: Literal["passed", "failed", "unrun"] = "unrun"
+    reason: str = ""
+    complete: bool = False  # every selected case has a verdict
+    seconds: float = 0.0
+    notes: list[str] = []
+    cases: list[CaseResult] = []
+    unjudged: list[Unjudged] = []
+    rerun: list[str] = []  # the arguments that select this cell again
+
+    def counts(self, suite: str | None = None) -> Counter[Verdict]:
+        return Counter(case.verdict for case in self.cases if suite in (None, case.suite))
+
+
+class Gates(_Record):
+    """Which verdicts fail a run, beyond those that always do."""
+
+    require_golden: bool = False
+    strict: bool = False
+    exact: bool = False
+
+    def fail(self, case: CaseResult) -> bool:
+        return (
+            case.verdict in ("failed", "stale", "error")
+            or (self.require_golden and case.verdict in ("new", "inconclusive") and not case.has_golden)
+            or (self.strict and case.verdict == "inconclusive")
+            or (self.exact and case.verdict in ("close", "inconclusive") and case.has_golden)
+        )
+
+
+class Results(_Record):
+    format: int = FORMAT
+    goldmatrix: str = ""
+    started: str = ""
+    seconds: float = 0.0
+    interrupted: bool = False
+    gates: Gates = Gates()
+    suites: dict[str, str] = {}  # name: as --suite takes it
+    cells: list[CellResult] = []
+    not_selected: dict[str, str] = {}  # cell: why this machine can't run it
+    downloaded_bytes: int = 0
+
+    @property
+    def exit_code(self) -> int:
+        statuses = {cell.status for cell in self.cells}
+        return 1 if "failed" in statuses else 0 if statuses == {"passed"} else 3
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / FILE_NAME, self.model_dump_json(indent=1) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Results":
+        path = folder / FILE_NAME
+        text = read_text(path, 1 << 30)
+        try:
+            number = _Header.model_validate_json(text).format
+            if number > FORMAT:
+                raise UsageError(f"{path}: format {number} needs a newer goldmatrix. Upgrade it.")
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"]))
+            raise UsageError(f"{path}: not the results of a run: {place} {fault['msg']}.") from None
+
+
+class _Header(_Record):
+    format: int

@@ -1,0 +1,142 @@
+"""Keeps a worker going through a list of orders. A crash or a hang costs one order."""
+
+import dataclasses
+import json
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from goldmatrix import protocol
+from goldmatrix.errors import UnavailableError, UsageError
+from goldmatrix.files import PACKAGE, write_text
+from goldmatrix.protocol import Event, Job, Order, Outcome, Ready, Refused, Started
+from goldmatrix.runtimes import Launch, Poll, Runtime, last_lines
+
+# Importing torch from a cold network file system, or compiling PTX, can take minutes.
+_START_SECONDS = 900
+_EXIT_SECONDS = 10
+
+_ENTRY_POINT = """\
+import sys
+
+if __name__ == "__main__":
+    if sys.version_info < (3, 8):
+        sys.exit("goldmatrix needs Python 3.8 or later in a cell, but this is " + sys.version.split()[0])
+    from pathlib import Path
+
+    from goldmatrix.worker.main import main
+
+    main(Path(sys.argv[1]))
+"""
+
+
+def stage_worker(folder: Path) -> Path:
+    """Copy out the worker alone, so that none of the controller's packages can leak into a cell."""
+    package = folder / "goldmatrix"
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(PACKAGE / "worker", package / "worker", ignore=ignore, copy_function=shutil.copyfile)
+    (package / "worker").chmod(0o755)  # the installation may be read-only
+    for name in ("__init__.py", "protocol.py", "tensors.py"):
+        shutil.copyfile(PACKAGE / name, package / name)
+    (folder / "main.py").write_text(_ENTRY_POINT, encoding="utf-8")
+    return folder / "main.py"
+
+
+class Supervisor:
+    def __init__(self, runtime: Runtime, launch: Launch, job: Job, folder: Path) -> None:
+        self._runtime, self._launch, self._job, self._folder = runtime, launch, job, folder
+        self._starts = 0
+
+    def carry_out(self, choose: Callable[[Ready], list[Order]], report: Callable[[Outcome], None]) -> None:
+        """``choose`` sees the first worker's fingerprint and cases before anything runs."""
+        pending: dict[str, Order] = {}
+
+        def choose_first(ready: Ready) -> None:
+            pending.update({order.case: order for order in choose(ready)})
+
+        def finish(outcome: Outcome) -> None:
+            del pending[outcome.case]
+            report(outcome)
+
+        self._run_worker(choose_first, pending, finish)
+        while pending:
+            self._run_worker(lambda _: None, pending, finish)
+
+    def _run_worker(
+        self, on_ready: Callable[[Ready], None], pending: dict[str, Order], finish: Callable[[Outcome], None]
+    ) -> None:
+        self._starts += 1
+        folder = self._folder / str(self._starts)
+        folder.mkdir(parents=True)
+        (folder / protocol.JOB_FILE).write_text(json.dumps(vars(self._job)), encoding="utf-8")
+        launch = dataclasses.replace(self._launch, arguments=[*self._launch.arguments, str(folder)])
+        current, began, worked, refusal = "", 0.0, False, None
+        with self._runtime.start(launch) as poll:
+            watch = _Watch(folder / protocol.EVENTS_FILE, poll)
+            for event in watch.events():
+                if isinstance(event, Ready):
+                    on_ready(event)
+                    worked = not pending
+                    write_text(folder / protocol.ORDERS_FILE, json.dumps([vars(o) for o in pending.values()]))
+                    watch.allow(_START_SECONDS)
+                elif isinstance(event, Started):
+                    current, began = event.case, time.monotonic()
+                    watch.allow(pending[current].seconds)
+                elif isinstance(event, Refused):
+                    refusal = event
+                else:
+                    current, worked = "", True
+                    finish(event)
+                    watch.allow(_START_SECONDS if pending else _EXIT_SECONDS)
+            seconds = time.monotonic() - began
+
+        if refusal:
+            kind = UsageError if refusal.users_fault else UnavailableError
+            raise kind(f"{refusal.message}\n  Log: {launch.log}")
+        if current and watch.exit_code is None:
+            limit = f"it passed its time limit of {pending[current].seconds:g} s"
+            finish(Outcome(current, "timeout", seconds, f"{limit}; {launch.log} shows where it stood"))
+        elif current:
+            finish(
+                Outcome(current, "crash", seconds, f"the worker {_ending(watch.exit_code)}; see {launch.log}")
+            )
+        elif not worked:
+            raise UnavailableError(
+                f"the worker {_ending(watch.exit_code)} before any case:{last_lines(launch.log)}"
+            )
+
+
+class _Watch:
+    """Follows the event log until the worker exits or a deadline passes."""
+
+    def __init__(self, path: Path, poll: Poll) -> None:
+        path.touch()
+        self._path, self._poll = path, poll
+        self.exit_code: int | None = None
+        self.allow(_START_SECONDS)
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def events(self) -> Iterator[Event]:
+        unfinished = b""
+        with self._path.open("rb", buffering=0) as file:
+            while True:
+                # Asked before the read, so that the last events of a worker are never missed.
+                self.exit_code, overdue = self._poll(), time.monotonic() > self._deadline
+                *lines, unfinished = (unfinished + file.readall()).split(b"\n")
+                yield from map(protocol.decode_event, lines)
+                if self.exit_code is not None or (overdue and not lines):
+                    return
+                time.sleep(0.01)
+
+
+def _ending(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "hung"
+    if -exit_code not in set(signal.Signals):
+        return f"exited with code {exit_code}"
+    hint = ", as when memory runs out" if -exit_code == signal.SIGKILL else ""
+    return f"was ended by {signal.Signals(-exit_code).name}{hint}"

@@ -1,0 +1,119 @@
+"""Tensors by digest: from the golden folder's own packs, then the cache, then the store."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from goldmatrix.errors import UnavailableError, UsageError
+from goldmatrix.files import replacing
+from goldmatrix.store import packs
+from goldmatrix.store.base import FolderStore, Store, file_name
+from goldmatrix.store.locks import Stored
+from goldmatrix.store.s3 import S3Store
+from goldmatrix.tensors import Tensor
+
+_TRANSFERS = 8
+_DOWNLOAD_ATTEMPTS = 2
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def open_store(location: str, relative_to: Path) -> Store:
+    scheme, separator, rest = location.partition("://")
+    if not separator or scheme.lower() == "file":
+        return FolderStore(relative_to / Path(rest or location).expanduser())
+    if scheme.lower() != "s3":
+        raise UsageError(
+            f"the store must be s3://BUCKET/PREFIX or a folder, not {scheme:.10}://. "
+            "Give a server's address in AWS_ENDPOINT_URL."
+        )
+    return S3Store(location)
+
+
+class Archive:
+    def __init__(self, golden: Path, store: Store | None, cache: Path) -> None:
+        self._own, self._cache = FolderStore(golden / "packs"), FolderStore(cache)
+        self.store = store or self._own
+        self.offline = False  # set it to use only what is on this machine
+        self.downloaded_bytes = 0
+        self._found: dict[str, Path | UnavailableError] = {}
+        self._read = functools.lru_cache(maxsize=8)(packs.read)
+
+    def prefetch(self, wanted: Iterable[Stored]) -> None:
+        """Download side by side. A failure is kept, and raised by ``load``."""
+        names = list({stored.pack for stored in wanted} - self._found.keys())
+        for name, (found, size) in zip(names, _in_parallel(self._find, names), strict=True):
+            self._found[name] = found
+            self.downloaded_bytes += size
+
+    def load(self, stored: Stored) -> dict[str, Tensor]:
+        self.prefetch([stored])
+        found = self._found[stored.pack]
+        if isinstance(found, UnavailableError):
+            raise UnavailableError(*found.args)
+        members = self._read(found)
+        if stored.digest not in members:
+            raise UnavailableError(f"the pack {found} lacks {stored.digest}. Restore the lock from git")
+        return members[stored.digest]
+
+    def publish(self, files: Mapping[str, Path]) -> dict[str, str]:
+        """Pack and upload files of tensors, given by digest. Returns the pack of each digest."""
+
+        def send(members: dict[str, Path]) -> dict[str, str]:
+            with tempfile.TemporaryDirectory(prefix="goldmatrix-") as scratch:
+                name = packs.write(Path(scratch, "pack"), members)
+                self.store.upload(name, Path(scratch, "pack"))
+            return dict.fromkeys(members, name)
+
+        sent = _in_parallel(send, list(packs.group(files)))
+        return {digest: name for placed in sent for digest, name in placed.items()}
+
+    def _find(self, name: str) -> tuple[Path | UnavailableError, int]:
+        # A folder store is read in place, so the cache can't hide a pack that it has lost.
+        in_place = isinstance(self.store, FolderStore)
+        for folder in (self._own, self.store if isinstance(self.store, FolderStore) else self._cache):
+            with contextlib.suppress(OSError), folder.path(name).open("rb") as file:
+                if packs.name_of(file) == name:
+                    return folder.path(name), 0
+        try:
+            if in_place:
+                with Path(os.devnull).open("wb") as nowhere:
+                    self.store.download(name, nowhere)  # says why, if it is missing or unreadable
+                raise self._corrupt(name)
+            return self._download(name), self._cache.path(name).stat().st_size
+        except UnavailableError as error:
+            return error, 0
+        except OSError as error:
+            return UnavailableError(f"can't write to the cache {self._cache}: {error.strerror}"), 0
+
+    def _download(self, name: str) -> Path:
+        if self.offline:
+            raise UnavailableError("the run ended before its golden was downloaded")
+        with replacing(self._cache.path(name)) as file:
+            for _ in range(_DOWNLOAD_ATTEMPTS):
+                self.store.download(name, file)
+                if packs.name_of(file) == name:
+                    return self._cache.path(name)
+            raise self._corrupt(name)
+
+    def _corrupt(self, name: str) -> UnavailableError:
+        return UnavailableError(
+            f"{file_name(name)} in the store {self.store} is corrupt: its SHA-256 is not its name. "
+            "Restore it, or delete the lock lines that name it and record them again"
+        )
+
+
+def _in_parallel(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    if len(items) < 2:
+        return list(map(work, items))
+    pool = ThreadPoolExecutor(_TRANSFERS)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

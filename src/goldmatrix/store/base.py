@@ -1,0 +1,61 @@
+"""What a store of packs does, and the store that is a folder."""
+
+import shutil
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from goldmatrix.errors import UnavailableError
+from goldmatrix.files import replacing
+
+
+def file_name(pack: str) -> str:
+    return f"{pack}.safetensors"
+
+
+class Store(Protocol):
+    """Each method raises UnavailableError, with the cause and the fix."""
+
+    def check(self) -> None: ...
+
+    def download(self, pack: str, into: BinaryIO) -> None: ...
+
+    def upload(self, pack: str, file: Path) -> None:
+        """A pack is named by its content, so doing this twice, or twice at once, is harmless."""
+
+
+def missing(store: Store, pack: str) -> UnavailableError:
+    return UnavailableError(
+        f"the store {store} has no {file_name(pack)}. Check --store; if the pack is lost, "
+        "delete the lock lines that name it and record them again"
+    )
+
+
+class FolderStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def path(self, pack: str) -> Path:
+        return self.folder / file_name(pack)
+
+    def check(self) -> None:
+        if not self.folder.is_dir():
+            raise UnavailableError(f"{self} is not a folder yet; update-golden makes it")
+
+    def download(self, pack: str, into: BinaryIO) -> None:
+        try:
+            with self.path(pack).open("rb") as source:
+                shutil.copyfileobj(source, into)
+        except FileNotFoundError:
+            raise missing(self, pack) from None
+        except OSError as error:
+            raise UnavailableError(f"can't copy {self.path(pack)}: {error.strerror}") from None
+
+    def upload(self, pack: str, file: Path) -> None:
+        try:
+            with file.open("rb") as source, replacing(self.path(pack)) as target:
+                shutil.copyfileobj(source, target)
+        except OSError as error:
+            raise UnavailableError(f"can't write to the store {self}: {error.strerror}") from None

@@ -1,0 +1,170 @@
+"""Locks: the text files in git that pin each case's golden or reference.
+
+A lock is JSON Lines: a header, then a line for each case, sorted by id. Each line stands alone, so git
+merges two branches that changed different cases.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Generic, Self, TypeVar
+
+from filelock import FileLock
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+
+from goldmatrix.errors import UsageError
+from goldmatrix.files import read_text, write_text
+
+FORMAT = 1
+REFERENCE = "reference"
+_MOST_BYTES = 256 << 20
+
+Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
+# A pack's name becomes a path, so nothing but a SHA-256 may pass.
+PackName = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+
+class _Line(BaseModel):
+    # Fields that a later release adds survive a rewrite by this one.
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class Stored(_Line):
+    """A set of tensors, and the pack that holds it."""
+
+    digest: Digest
+    pack: PackName
+
+
+class Provenance(_Line):
+    by: str
+    at: str
+    why: str
+    stack: dict[str, str]
+
+
+class Accepted(_Line):
+    """Other bits that a stack gave, within the golden's tolerance."""
+
+    digest: Digest
+    recorded: Provenance
+
+
+class Entry(_Line):
+    case: str
+    inputs: str
+    source: str
+    tensors: Stored
+    recorded: Provenance
+
+    def stored(self) -> list[Stored]:
+        return [self.tensors]
+
+    def repointed(self, move: Callable[[Stored], Stored]) -> Self:
+        return self.model_copy(update={"tensors": move(self.tensors)})
+
+
+class Golden(Entry):
+    accepted: tuple[Accepted, ...] = ()
+
+    def knows(self, digest: str) -> bool:
+        return digest == self.tensors.digest or any(digest == other.digest for other in self.accepted)
+
+    def was_recorded_on(self, stack: dict[str, str]) -> bool:
+        return stack == self.recorded.stack or any(stack == other.recorded.stack for other in self.accepted)
+
+
+class Reference(Entry):
+    envelopes: dict[str, Stored] = {}
+
+    def stored(self) -> list[Stored]:
+        return [self.tensors, *self.envelopes.values()]
+
+    def repointed(self, move: Callable[[Stored], Stored]) -> Self:
+        envelopes = {key: move(self.envelopes[key]) for key in sorted(self.envelopes)}
+        return super().repointed(move).model_copy(update={"envelopes": envelopes})
+
+
+Kind = TypeVar("Kind", bound=Entry)
+
+
+class Lock(Generic[Kind]):
+    def __init__(self, path: Path, kind: type[Kind]) -> None:
+        self.path = path
+        self.entries: dict[str, Kind] = self._read(kind) if os.path.lexists(path) else {}
+        self._saved = dict(self.entries)
+
+    @property
+    def changed(self) -> bool:
+        return self.entries != self._saved
+
+    def repoint(self, move: Callable[[Stored], Stored]) -> None:
+        self.entries.update({case: entry.repointed(move) for case, entry in self.entries.items()})
+
+    def save(self) -> None:
+        header = json.dumps({"goldmatrix_lock": FORMAT}, separators=(",", ":"))
+        lines = (self.entries[case].model_dump_json(exclude_defaults=True) for case in sorted(self.entries))
+        write_text(self.path, "\n".join([header, *lines, ""]))
+        self._saved = dict(self.entries)
+
+    def _read(self, kind: type[Kind]) -> dict[str, Kind]:
+        text = read_text(self.path, _MOST_BYTES)
+        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        for number, line in lines:
+            if line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
+                raise self._fault(number, "a merge conflict", "Keep one line for each case")
+        self._check_header(*(lines[0] if lines else (1, "")))
+        entries: dict[str, Kind] = {}
+        for number, line in lines[1:]:
+            try:
+                entry = kind.model_validate_json(line)
+            except ValidationError as error:
+                fault = error.errors()[0]
+                raise self._fault(
+                    number, f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip()
+                ) from None
+            if entries.setdefault(entry.case, entry) != entry:
+                raise self._fault(number, f"a second line for {entry.case}", "Keep one of them")
+        return entries
+
+    def _check_header(self, number: int, line: str) -> None:
+        try:
+            found = json.loads(line)["goldmatrix_lock"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise self._fault(number, "not the header of a lock") from None
+        if found != FORMAT:
+            raise self._fault(number, f"this goldmatrix reads format {FORMAT}, not {found}", "Upgrade it")
+
+    def _fault(self, line: int, cause: str, fix: str = "Restore the file from git") -> UsageError:
+        return UsageError(f"{self.path}:{line}: {cause}. {fix}.")
+
+
+class Locks:
+    """The locks of one golden folder. Each is read once, when it is first needed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._goldens: dict[tuple[str, str], Lock[Golden]] = {}
+        self._references: dict[str, Lock[Reference]] = {}
+
+    def goldens(self, target: str, suite: str) -> dict[str, Golden]:
+        if (target, suite) not in self._goldens:
+            self._goldens[target, suite] = Lock(self.folder / target / f"{suite}.lock", Golden)
+        return self._goldens[target, suite].entries
+
+    def references(self, suite: str) -> dict[str, Reference]:
+        if suite not in self._references:
+            self._references[suite] = Lock(self.folder / REFERENCE / f"{suite}.lock", Reference)
+        return self._references[suite].entries
+
+    def changed(self) -> list[Lock[Reference] | Lock[Golden]]:
+        """References come first, so that no golden is ever saved without its reference."""
+        locks: list[Lock[Reference] | Lock[Golden]] = [*self._references.values(), *self._goldens.values()]
+        return [lock for lock in locks if lock.changed]
+
+
+def exclusive(folder: Path) -> FileLock:
+    """Hold this from reading the locks to saving them. The system frees it if the holder is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / ".updating")

@@ -1,0 +1,136 @@
+"""Named tensors without torch: their digests and their safetensors files.
+
+The worker shares this module, and a stack under test may lack the safetensors package. Large files
+are mapped, not read, so the controller's memory doesn't follow their size.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import mmap
+import struct
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Mapping, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+    Tensors = Mapping[str, "Tensor"]
+
+_MAP_FROM_BYTES = 1 << 20
+
+
+class FloatFormat(NamedTuple):
+    bits: int  # of the significand, the implicit one included
+    smallest_normal: float
+    largest: float
+
+    @property
+    def roundoff(self) -> float:
+        return 2.0**-self.bits
+
+
+FLOATS = {
+    "float64": FloatFormat(53, 2.0**-1022, (2 - 2.0**-52) * 2.0**1023),
+    "float32": FloatFormat(24, 2.0**-126, (2 - 2.0**-23) * 2.0**127),
+    "float16": FloatFormat(11, 2.0**-14, 65504.0),
+    "bfloat16": FloatFormat(8, 2.0**-126, (2 - 2.0**-7) * 2.0**127),
+}
+
+# dtype: its name in a safetensors header, and the NumPy type that holds its bits
+_STORAGE = {
+    "float64": ("F64", "<f8"),
+    "float32": ("F32", "<f4"),
+    "float16": ("F16", "<f2"),
+    "bfloat16": ("BF16", "<u2"),
+    "int64": ("I64", "<i8"),
+    "int32": ("I32", "<i4"),
+    "int16": ("I16", "<i2"),
+    "int8": ("I8", "i1"),
+    "uint8": ("U8", "u1"),
+    "bool": ("BOOL", "?"),
+}
+DTYPES = tuple(_STORAGE)
+_BY_CODE = {code: dtype for dtype, (code, _) in _STORAGE.items()}
+
+
+class Tensor(NamedTuple):
+    """A C-contiguous array. NumPy has no bfloat16, so ``data`` then holds the bits as uint16."""
+
+    dtype: str
+    data: Array
+
+    @classmethod
+    def from_values(cls, values: Array, dtype: str) -> Tensor:
+        """Hold values that ``dtype`` can represent. Every NaN gets the same bits."""
+        wide = np.array(values, dtype="<f4" if dtype == "bfloat16" else _STORAGE[dtype][1], order="C")
+        if dtype in FLOATS:
+            wide[np.isnan(wide)] = np.nan
+        if dtype == "bfloat16":
+            return cls(dtype, (wide.reshape(-1).view("<u4") >> 16).astype("<u2").reshape(wide.shape))
+        return cls(dtype, wide)
+
+    def values(self, start: int = 0, stop: int | None = None) -> Array:
+        """A flat slice: floats as float64, integers as they are."""
+        part = self.data.reshape(-1)[start:stop]
+        if self.dtype == "bfloat16":
+            part = (part.astype("<u4") << 16).view("<f4")
+        return part.astype(np.float64) if self.dtype in FLOATS else part
+
+    def raw(self) -> memoryview:
+        return self.data.reshape(-1).view(np.uint8).data
+
+
+def digest(tensors: Tensors) -> str:
+    """128 bits of a SHA-256 over the names, dtypes, shapes and bits. Locks store it: never change it."""
+    sha = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        sha.update(json.dumps([name, tensor.dtype, tensor.data.shape]).encode())
+        sha.update(tensor.raw())
+    return sha.hexdigest()[:32]
+
+
+def write(file: BinaryIO, tensors: Tensors, metadata: Mapping[str, str] | None = None) -> None:
+    # Widest first keeps every tensor aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].data.itemsize, name))
+    header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+    offset = 0
+    for name in names:
+        dtype, data = tensors[name]
+        span = [offset, offset + data.nbytes]
+        header[name] = {"dtype": _STORAGE[dtype][0], "shape": data.shape, "data_offsets": span}
+        offset = span[1]
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(struct.pack("<Q", len(text)) + text)
+    for name in names:
+        file.write(tensors[name].raw())
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata of a file. Raises ValueError if it is damaged."""
+    with path.open("rb") as file:
+        small = path.stat().st_size < _MAP_FROM_BYTES
+        content = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        start = 8 + struct.unpack("<Q", content[:8])[0]
+        header = json.loads(content[8:start])
+        metadata = header.pop("__metadata__", {})
+        tensors = {}
+        for name, item in header.items():
+            dtype, (begin, end) = _BY_CODE[item["dtype"]], item["data_offsets"]
+            data = np.frombuffer(memoryview(content)[start + begin : start + end], _STORAGE[dtype][1])
+            tensors[name] = Tensor(dtype, data.reshape(item["shape"]))
+    except (struct.error, AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"not a whole safetensors file ({error})") from error
+    return tensors, metadata
+
+
+def path_in(folder: Path, tensors_digest: str) -> Path:
+    """Where a run keeps the tensors that have this digest."""
+    return folder / f"{tensors_digest}.safetensors"

@@ -1,0 +1,109 @@
+"""The worker process: report what is here, wait for orders, carry them out."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import math
+import os
+import platform
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Callable
+
+from goldmatrix import protocol
+from goldmatrix.protocol import Event, Job, Order, Ready, Refused, Started
+
+# The controller enforces time limits. The alarm only ends a worker whose controller was killed.
+_ORPHAN_SECONDS = 60
+
+
+def main(folder: Path) -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGTERM, chain=True)  # logs where a case hung
+    job = Job(**json.loads((folder / protocol.JOB_FILE).read_text(encoding="utf-8")))
+    with (folder / protocol.EVENTS_FILE).open("a", encoding="utf-8", buffering=1) as events:
+
+        def log(event: Event) -> None:
+            events.write(protocol.encode_event(event))
+
+        try:
+            _serve(job, folder, log)
+        except Exception as error:
+            traceback.print_exc()
+            cause = " ".join(f"{type(error).__name__}: {error}".split())[:1000]
+            log(Refused(f"the worker stopped, on Python {platform.python_version()}: {cause}", False))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # a thread that a case left behind must not keep the cell waiting
+
+
+def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
+    # Imported here, so that a stack whose torch doesn't load is reported like any other fault.
+    import torch
+
+    from goldmatrix.worker.collect import load_suite
+    from goldmatrix.worker.execute import HAS_DISPATCH_MODES, Executor, describe
+    from goldmatrix.worker.fingerprint import fingerprint
+    from goldmatrix.worker.probe import kept_bits
+    from goldmatrix.worker.switches import Switches
+
+    parent = os.getppid()
+    device = job.device if job.device != "best" else "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.init()  # raises the real cause, where is_available() only says no
+    switches = Switches(device, job.precision, job.threads)
+    switches.reset(0)
+    found = {
+        "probe": kept_bits(device),  # first, so that the libraries are loaded when they are named
+        **fingerprint(device),
+        "precision": switches.precision,
+        "switches": switches.describe(),
+        "dispatch_modes": HAS_DISPATCH_MODES,
+    }
+
+    sys.path[1:1] = job.pythonpath
+    sys.dont_write_bytecode = True
+    cases, unloadable = {}, {}
+    for name, path in job.suites.items():
+        try:
+            cases.update({case.id: case for case in load_suite(name, Path(path))})
+        except (ImportError, AttributeError, SyntaxError, OSError, RuntimeError) as error:
+            traceback.print_exc()
+            unloadable[name] = describe(error)  # another stack may well load it
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            return log(Refused(describe(error), True))
+    log(Ready(found, [case.info()._asdict() for case in cases.values()], unloadable))
+
+    executor = Executor(device, switches, Path(job.tensors))
+    for order in _await_orders(folder / protocol.ORDERS_FILE):
+        signal.alarm(math.ceil(order.seconds) + _ORPHAN_SECONDS)
+        log(Started(order.case))
+        outcome = executor.obey(order, cases[order.case])
+        log(outcome)
+        if os.getppid() != parent or (outcome.status != "ok" and device == "cuda" and _is_poisoned()):
+            break
+    return None
+
+
+def _await_orders(path: Path) -> list[Order]:
+    signal.alarm(_ORPHAN_SECONDS)
+    while not path.exists():
+        time.sleep(0.005)
+    return [Order(**fields) for fields in json.loads(path.read_text(encoding="utf-8"))]
+
+
+def _is_poisoned() -> bool:
+    """After a device-side assert or an illegal access, every CUDA call in this process fails."""
+    import torch
+
+    try:
+        torch.cuda.empty_cache()
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False

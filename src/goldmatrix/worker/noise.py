@@ -1,0 +1,194 @@
+"""Runs float64 code with the rounding errors that a narrower dtype could honestly make."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import random
+from typing import Any, Iterator
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from goldmatrix.protocol import Arithmetic
+from goldmatrix.tensors import FLOATS, FloatFormat
+from goldmatrix.worker.modes import Call, OperatorMode, map_tensors, tensors_in
+from goldmatrix.worker.operators import Kind, kind_of, product_depth, sum_depth, transform_depth
+
+# Float64 can't imitate its own last bits, so its cases are given three fewer.
+_FORMATS = {**FLOATS, "float64": FLOATS["float64"]._replace(bits=50)}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def _format_of(dtype: torch.dtype) -> FloatFormat:
+    name = str(dtype).replace("torch.", "").replace("complex128", "float64").replace("complex64", "float32")
+    return _FORMATS.get(name, _FORMATS["bfloat16"])
+
+
+class Noise(OperatorMode):
+    """One noisy run. ``consulted`` ends up holding the parts of the arithmetic that mattered."""
+
+    def __init__(self, dtype: str, arithmetic: Arithmetic, seed: int, gain: float = 1.0) -> None:
+        super().__init__()
+        self.consulted: dict[str, Any] = {}
+        self.format = _FORMATS.get(dtype, _FORMATS["float32"])
+        self.recurrent = False
+        self._arithmetic, self._random, self._gain = arithmetic, random.Random(seed), gain
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with _Watcher(self), self:
+            yield
+
+    def _allows(self, name: str) -> Any:
+        return self.consulted.setdefault(name, getattr(self._arithmetic, name))
+
+    def on_call(self, call: Call) -> Any:
+        kind = kind_of(call.operator, call.arguments)
+        if kind is Kind.EXACT or not self._gain:
+            return call.run()
+        operands = [t for t in tensors_in(list(call.arguments.values())) if _is_float(t)]
+        dtypes = [t.dtype for t in operands if t.dim()] + [call.arguments.get("dtype") or torch.float64]
+        form = min(self.format, *map(_format_of, dtypes))
+        if kind in (Kind.ROUNDED, Kind.FUNCTION, Kind.FORMULA):
+            return self._elementwise(call, kind, form)
+        return self._sum(call, form) if kind is Kind.SUM else self._product(call, kind, form)
+
+    def _elementwise(self, call: Call, kind: Kind, form: FloatFormat) -> Any:
+        replaced = {name: self._scalar(value, form) for name, value in call.read.items()}
+        if kind is Kind.FORMULA:
+            replaced = {name: self._operand(value, form.roundoff) for name, value in replaced.items()}
+        result = call.run(replaced)
+        # float32 is computed in float32. Halves are computed in float32 too, and rounded once.
+        error = form.roundoff * (1 if kind is Kind.ROUNDED or form.bits < 24 else 2)
+        for tensor in _results(call, result):
+            self._round_result(tensor, form, error, spare_exact=kind is Kind.ROUNDED)
+        return result
+
+    def _sum(self, call: Call, form: FloatFormat) -> Any:
+        seeded = torch.Tag.nondeterministic_seeded in call.operator.tags  # must not draw twice
+        sizes = list(call.written.values()) or ([] if seeded else call.run())
+        error = _sum_error(form, sum_depth(call.operator, call.arguments, list(tensors_in(sizes))))
+        result = call.run({name: self._operand(value, error) for name, value in call.read.items()})
+        for tensor in _results(call, result):
+            self._round_result(tensor, form, error)
+        return result
+
+    def _product(self, call: Call, kind: Kind, form: FloatFormat) -> Any:
+        depth = product_depth(call.operator, call.arguments)
+        error = _sum_error(form, max(depth, transform_depth(call.operator, call.arguments)))
+        if form.bits < 24 and self._allows("half_reductions"):
+            error *= 2
+        bits = self._operand_bits(kind, form)
+        on_cores = bits < 24 and self._allows("tensor_cores")
+        truncate = on_cores and bits < form.bits
+        operand_error = max(error, 2.0**-bits)
+        result = call.run({n: self._operand(v, operand_error, truncate) for n, v in call.read.items()})
+        for tensor in _results(call, result):
+            if on_cores:  # their sums truncate, so the loss grows with the depth instead of its root
+                tensor.mul_(1 - depth * 2.0**-25 * self._gain)
+            self._round_result(tensor, form, error)
+        return result
+
+    def _operand_bits(self, kind: Kind, form: FloatFormat) -> int:
+        if form.bits != 24:
+            return form.bits
+        if kind is Kind.CONVOLUTION:
+            return int(self._allows("convolution_bits"))
+        # cuDNN runs recurrent layers, under its own switch.
+        return int(
+            min(self._allows("matmul_bits"), self._allows("convolution_bits") if self.recurrent else 24)
+        )
+
+    def _scalar(self, value: object, form: FloatFormat) -> object:
+        if isinstance(value, float) and math.isfinite(value) and math.frexp(value)[0] * 2**form.bits % 1:
+            return value * (1 + self._random.uniform(-1, 1) * form.roundoff * self._gain)
+        return value
+
+    def _operand(self, value: object, error: float, truncate: bool = False) -> object:
+        def perturbed(tensor: torch.Tensor) -> torch.Tensor:
+            if not _is_float(tensor):
+                return tensor
+            copy = tensor.resolve_conj().clone()
+            parts = _real(copy)
+            self._add(parts, self._rounding_error(parts.double(), error, truncate))
+            return copy
+
+        return map_tensors(perturbed, value)
+
+    def _round_result(
+        self, tensor: torch.Tensor, form: FloatFormat, error: float, spare_exact: bool = False
+    ) -> None:
+        parts = _real(tensor)
+        values = parts.double()
+        # A tensor that the case cast is rounded already: small noise would only be rounded away again.
+        cast = _format_of(parts.dtype).bits <= form.bits < 50
+        noise = self._rounding_error(values, 2 * error if cast else error)
+        if form is _FORMATS["float16"]:
+            step = 2 * form.smallest_normal * form.roundoff / self._random.uniform(0.7, 1.4)
+            underflow = (values / step).round() * step - values
+            noise = torch.where(values.abs() < form.smallest_normal, underflow, noise)
+        if spare_exact:
+            noise = noise * (_with_bits(values, form.bits - 4 * cast) != values)
+        self._add(parts, noise)
+
+    def _rounding_error(self, values: torch.Tensor, error: float, truncate: bool = False) -> torch.Tensor:
+        """Rounding on a randomly scaled grid: unlike independent noise, equal values err alike."""
+        error = min(error * self._gain, 0.25)
+        bits = math.ceil(-math.log2(error))
+        scale = self._random.uniform(0.5, 1)
+        scaled = values * scale
+        return (_with_bits(scaled, bits, truncate) - scaled) * (math.ldexp(error, bits) / scale)
+
+    @staticmethod
+    def _add(parts: torch.Tensor, noise: torch.Tensor) -> None:
+        noisy = (parts + noise).to(parts.dtype)
+        parts.copy_(torch.where(noisy.isfinite(), noisy, parts))
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees what never reaches a float64 operator. Being there also turns off torch.nn's fused paths."""
+
+    def __init__(self, noise: Noise) -> None:
+        super().__init__()
+        self._noise = noise
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Both last to the end of the run, because the backward pass inherits them.
+        self._noise.recurrent |= getattr(func, "__name__", "") in _RECURRENT
+        self._noise.format = min(self._noise.format, _autocast_format())
+        return func(*args, **(kwargs or {}))
+
+
+def _autocast_format() -> FloatFormat:
+    if hasattr(torch, "get_autocast_dtype"):
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float64
+    else:
+        dtype = torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else torch.float64
+    return _format_of(dtype)
+
+
+def _with_bits(values: torch.Tensor, bits: int, truncate: bool = False) -> torch.Tensor:
+    dropped = 53 - bits
+    pattern = values.resolve_neg().view(torch.int64) + (0 if truncate else 1 << dropped >> 1)
+    return (pattern & -(1 << dropped)).view(torch.float64)
+
+
+def _sum_error(form: FloatFormat, depth: float) -> float:
+    """What a plain loop loses. Halves are summed in float32."""
+    return max(form.roundoff, 2.0 ** -max(form.bits, 24) * math.sqrt(depth) / 2)
+
+
+def _results(call: Call, result: Any) -> list[torch.Tensor]:
+    found = {id(tensor): tensor for tensor in tensors_in([result, *call.written.values()])}
+    return [tensor for tensor in found.values() if _is_float(tensor) and 0 not in tensor.stride()]
+
+
+def _is_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)

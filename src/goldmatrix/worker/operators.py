@@ -1,0 +1,137 @@
+"""What rounding each ATen operator does: the facts that worker/noise.py acts on."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any, Mapping, Sequence
+
+import torch
+
+
+class Kind(enum.Enum):
+    EXACT = enum.auto()  # moves, selects or compares values
+    ROUNDED = enum.auto()  # IEEE: the exact result, rounded once
+    FUNCTION = enum.auto()  # a math library's function, good to a few units in the last place
+    FORMULA = enum.auto()  # several roundings for each element
+    SUM = enum.auto()  # accumulates; also any operator that is not known here
+    MATMUL = enum.auto()
+    CONVOLUTION = enum.auto()
+
+
+_NAMES = {
+    Kind.EXACT: """
+        _conj _conj_physical _local_scalar_dense _neg_view _reshape_alias _unsafe_index _unsafe_view abs
+        adaptive_max_pool2d adaptive_max_pool3d alias amax amin aminmax argmax argmin
+        bernoulli cat ceil channel_shuffle clamp clamp_max clamp_min clone complex conj_physical
+        constant_pad_nd copysign cummax cummin detach diag_embed diagonal_backward diagonal_scatter embedding
+        empty empty_like empty_permuted empty_strided eye fill flip floor fmax fmin fmod frac full full_like
+        gather hardshrink hardshrink_backward hardtanh hardtanh_backward im2col index index_copy index_fill
+        index_put index_select _index_put_impl kthvalue lift_fresh lift_fresh_copy masked_fill masked_scatter
+        masked_select max max_pool2d_with_indices max_pool3d_with_indices max_unpool2d maximum median min
+        minimum mode nan_to_num nanmedian neg new_empty new_empty_strided new_full new_ones new_zeros normal
+        ones ones_like pixel_shuffle pixel_unshuffle rand rand_like randn randn_like reflection_pad1d
+        reflection_pad2d reflection_pad3d relu repeat replication_pad1d replication_pad2d replication_pad3d
+        resize resize_as roll rot90 round scalar_tensor scatter select_backward select_scatter set sgn sign
+        slice_backward slice_scatter sort stack take threshold threshold_backward topk tril triu trunc uniform
+        unsafe_split unsafe_split_with_sizes upsample_nearest1d upsample_nearest2d upsample_nearest3d
+        _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d where zero zeros
+        zeros_like
+    """,
+    Kind.ROUNDED: "_to_copy add arange copy div leaky_relu mul reciprocal remainder rsub sqrt sub",
+    Kind.FUNCTION: """
+        acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 pow rsqrt
+        sigmoid sin sinh tan tanh
+    """,
+    Kind.MATMUL: """
+        _addmm_activation _euclidean_dist _trilinear addbmm addmm addmv addr baddbmm bmm dot mm mv vdot
+    """,
+    Kind.CONVOLUTION: "_convolution convolution convolution_backward",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+
+
+def name_of(operator: Any) -> str:
+    """The same for an operator and its in-place and foreach forms."""
+    name: str = operator._schema.name.partition("::")[2]
+    return name.replace("_foreach_", "").rstrip("_")
+
+
+@functools.lru_cache(maxsize=None)
+def is_view(operator: Any) -> bool:
+    aliases = [result.alias_info for result in operator._schema.returns if result.alias_info]
+    return any(not alias.is_write for alias in aliases) or torch.Tag.inplace_view in operator.tags
+
+
+@functools.lru_cache(maxsize=None)
+def written_arguments(operator: Any) -> frozenset[str]:
+    written = {a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write}
+    # Batch norm updates these, though its schema doesn't say so.
+    if "batch_norm" in name_of(operator) and "backward" not in name_of(operator):
+        written |= {"running_mean", "running_var"}
+    return frozenset(written)
+
+
+def kind_of(operator: Any, arguments: Mapping[str, Any]) -> Kind:
+    name = name_of(operator)
+    if is_view(operator) or operator.namespace in ("c10d", "prim", "profiler"):
+        return Kind.EXACT
+    if arguments.get("accumulate") or arguments.get("reduce"):
+        return Kind.SUM
+    if name in ("_to_copy", "copy") and not _converts(arguments):
+        return Kind.EXACT
+    if arguments.get("alpha", 1) != 1 and name in ("add", "sub", "rsub"):
+        return Kind.FORMULA
+    if name in _KINDS:
+        return _KINDS[name]
+    if "linalg" in name or name in ("cholesky", "cholesky_solve", "cholesky_inverse", "triangular_solve"):
+        return Kind.SUM if "norm" in name else Kind.MATMUL
+    return Kind.FORMULA if torch.Tag.pointwise in operator.tags else Kind.SUM
+
+
+def _converts(arguments: Mapping[str, Any]) -> bool:
+    source = arguments.get("src", arguments["self"])
+    target = arguments.get("dtype") or getattr(arguments["self"], "dtype", None)
+    return getattr(source, "dtype", None) != target
+
+
+def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
+    """How many products one result of a matmul, a convolution or a solver may sum."""
+    if _KINDS.get(name_of(operator)) is Kind.CONVOLUTION:
+        maps = [arguments[name] for name in ("grad_output", "input") if "grad_output" in arguments]
+        return max([_window_depth(arguments), *(m.numel() / max(1, m.shape[1]) for m in maps)])
+    operands = [value for value in arguments.values() if isinstance(value, torch.Tensor) and value.dim()]
+    if not operands:
+        return 1
+    if "linalg" in name_of(operator):
+        return max(max(operand.shape[-2:]) for operand in operands)
+    left = next((arguments[name] for name in ("mat1", "batch1", "mat") if name in arguments), operands[0])
+    return float(left.shape[-1] * (len(left) if name_of(operator) == "addbmm" else 1))
+
+
+def transform_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
+    """cuDNN and NNPACK may use Winograd or FFT, which lose about three more bits than a plain sum."""
+    transformable = (
+        _KINDS.get(name_of(operator)) is Kind.CONVOLUTION and arguments["weight"].shape[2:].numel() > 1
+    )
+    return 64 * _window_depth(arguments) if transformable else 0
+
+
+def _window_depth(arguments: Mapping[str, Any]) -> float:
+    shape = arguments["weight"].shape
+    return float(max(shape[:2]) * shape[2:].numel())
+
+
+def sum_depth(operator: Any, arguments: Mapping[str, Any], results: Sequence[torch.Tensor]) -> float:
+    """How many terms one result of any other operator may sum, judged by the sizes alone."""
+    operands = [value for value in arguments.values() if isinstance(value, torch.Tensor) and value.dim()]
+    if not operands:
+        return 1
+    if "upsample" in name_of(operator):
+        # The source coordinate is itself rounded, which costs as many roundoffs as it is large.
+        return (2.0 * max(size for tensor in (*operands, *results) for size in tensor.shape[2:])) ** 2
+    largest = max(operands, key=torch.Tensor.numel)
+    dim = arguments.get("dim")
+    along = largest.shape[dim if isinstance(dim, int) and -largest.dim() <= dim < largest.dim() else -1]
+    fewest = min((result.numel() for result in results if result.numel()), default=1)
+    return max(16, along, largest.numel() / fewest)

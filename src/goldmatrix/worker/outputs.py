@@ -1,0 +1,73 @@
+"""Turns what a case returns into named tensors, and saves them in the run's folder."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Iterator, Mapping
+
+import numpy as np
+import torch
+
+from goldmatrix import tensors
+from goldmatrix.tensors import DTYPES, Tensor
+from goldmatrix.worker.api import DefinitionError
+
+if TYPE_CHECKING:
+    from goldmatrix.tensors import Tensors
+
+
+def capture(returned: object) -> dict[str, Tensor]:
+    outputs: dict[str, Tensor] = {}
+    for name, value in _flatten("", returned):
+        if name in outputs or name == "__metadata__":
+            raise DefinitionError(f"the output name {name!r} is taken: rename one output")
+        outputs[name] = _tensor(name, value)
+    if not outputs:
+        raise DefinitionError("the case returned nothing: return a tensor, or a dict, list or tuple of them")
+    return outputs
+
+
+def _flatten(name: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, (Mapping, list, tuple)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flatten(f"{name}.{key}" if name else str(key), item)
+    elif name or value is not None:
+        yield name or "output", value
+
+
+def _tensor(name: str, value: object) -> Tensor:
+    if isinstance(value, torch.Tensor):
+        value = value.detach()
+        if value.layout != torch.strided:
+            value = value.to_dense()
+        if value.is_quantized:
+            value = value.dequantize()
+        if hasattr(value, "resolve_conj"):
+            value = value.resolve_conj().resolve_neg()
+        value = value.cpu()
+        if value.dtype == torch.bfloat16:
+            return Tensor.from_values(value.float().numpy(), "bfloat16")
+        if str(value.dtype).startswith("torch.float8"):
+            value = value.float()
+        value = value.numpy()
+    if not isinstance(value, (np.ndarray, np.generic, int, float)):
+        hint = " Did backward() reach it?" if value is None else ""
+        raise DefinitionError(f"the output {name!r} is {type(value).__name__}, not a tensor.{hint}")
+    array = np.asarray(value)
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
+    if array.dtype.name not in DTYPES:
+        raise DefinitionError(f"the output {name!r} is {array.dtype}: convert it to one of {DTYPES}")
+    return Tensor.from_values(array, array.dtype.name)
+
+
+def save(folder: Path, outputs: Tensors) -> str:
+    digest = tensors.digest(outputs)
+    path = tensors.path_in(folder, digest)
+    if not path.exists():
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        with partial.open("wb") as file:
+            tensors.write(file, outputs)
+        partial.replace(path)
+    return digest

@@ -1,0 +1,117 @@
+"""Sets torch's global switches, so that no case inherits what another one left behind."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from typing import Any, Iterable
+
+import numpy as np
+import torch
+
+# Each is put back to what it was at start-up, if this torch has it.
+_ATTRIBUTES = (
+    "backends.fp32_precision",
+    "backends.cudnn.fp32_precision",
+    "backends.mkldnn.fp32_precision",
+    "backends.mkldnn.matmul.fp32_precision",
+    "backends.mkldnn.conv.fp32_precision",
+    "backends.mkldnn.rnn.fp32_precision",
+    "backends.mkldnn.enabled",
+    "backends.cudnn.enabled",
+    "backends.cudnn.benchmark",
+    "backends.cudnn.deterministic",
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_fp16_accumulation",
+)
+_GETTERS_AND_SETTERS = (
+    ("get_default_dtype", "set_default_dtype"),
+    ("is_grad_enabled", "set_grad_enabled"),
+    ("is_anomaly_enabled", "set_anomaly_enabled"),
+    ("backends.mha.get_fastpath_enabled", "backends.mha.set_fastpath_enabled"),
+    ("backends.cuda.flash_sdp_enabled", "backends.cuda.enable_flash_sdp"),
+    ("backends.cuda.mem_efficient_sdp_enabled", "backends.cuda.enable_mem_efficient_sdp"),
+    ("backends.cuda.cudnn_sdp_enabled", "backends.cuda.enable_cudnn_sdp"),
+    ("backends.cuda.math_sdp_enabled", "backends.cuda.enable_math_sdp"),
+    ("are_deterministic_algorithms_enabled", "use_deterministic_algorithms")
+    if hasattr(torch, "use_deterministic_algorithms")
+    else ("is_deterministic", "set_deterministic"),
+)
+
+
+def _find(path: str) -> Any:
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _present(paths: Iterable[str]) -> Iterable[str]:
+    for path in paths:
+        # Some releases answer an unknown switch with an AssertionError.
+        with contextlib.suppress(AssertionError):
+            if _find(path) is not None:
+                yield path
+
+
+def has_tf32(device: str) -> bool:
+    if device != "cuda":
+        return False
+    if torch.version.hip:
+        return str(getattr(torch.cuda.get_device_properties(0), "gcnArchName", "")).startswith("gfx94")
+    return torch.cuda.get_device_capability(0)[0] >= 8
+
+
+class Switches:
+    """Make it before a suite is imported, since it takes today's settings as torch's own."""
+
+    def __init__(self, device: str, precision: str, threads: int) -> None:
+        self._device, self._threads = device, threads
+        if not has_tf32(device):
+            precision = "strict" if precision == "default" else precision
+        elif precision == "default" and torch.backends.cuda.matmul.allow_tf32:
+            precision = "tf32"
+        elif precision == "default":
+            precision = "tf32conv" if torch.backends.cudnn.allow_tf32 else "strict"
+        self.precision = precision
+        self._attributes = [
+            (_find(path.rpartition(".")[0]), path.rpartition(".")[2], _find(path))
+            for path in _present(_ATTRIBUTES)
+        ]
+        self._functions = [
+            (_find(getter), _find(setter), _find(getter)())
+            for getter, setter in _GETTERS_AND_SETTERS
+            if _find(getter) is not None
+        ]
+        torch.set_num_threads(threads)
+
+    def reset(self, seed: int) -> None:
+        if hasattr(torch, "set_float32_matmul_precision"):
+            torch.set_float32_matmul_precision("highest")
+        for owner, name, value in self._attributes:
+            if getattr(owner, name) != value:
+                setattr(owner, name, value)
+        for getter, setter, value in self._functions:
+            if getter() != value:
+                setter(value)
+        # These two exist in every release. Setting the newer switches instead makes reading them raise.
+        torch.backends.cuda.matmul.allow_tf32 = self.precision == "tf32"
+        torch.backends.cudnn.allow_tf32 = self.precision != "strict"
+        torch.set_flush_denormal(False)
+        if "torch.utils._device" in sys.modules and hasattr(torch, "set_default_device"):
+            torch.set_default_device(None)
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+
+        seed %= 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if self._device == "cuda":
+            torch.cuda.manual_seed_all(seed)
+
+    def describe(self) -> dict[str, Any]:
+        paths = ("backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32", *_present(_ATTRIBUTES))
+        return {path.partition(".")[2]: _find(path) for path in paths}

@@ -1,0 +1,1 @@
+"""Joins the other packages into the jobs that the commands do."""

@@ -1,0 +1,247 @@
+"""Takes one cell from its runtime to its verdicts."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from goldmatrix.cell import Target, numbers
+from goldmatrix.errors import UnavailableError, UsageError
+from goldmatrix.judge import Failure
+from goldmatrix.protocol import Arithmetic, CaseInfo, Order, Outcome, Ready
+from goldmatrix.report import Progress, wording
+from goldmatrix.results import (
+    TENSORS_FOLDER,
+    CaseResult,
+    CellResult,
+    ComputedReference,
+    Gates,
+    Produced,
+    Unjudged,
+)
+from goldmatrix.runners import contradictions
+from goldmatrix.runtimes import Runtime
+from goldmatrix.store import Locks
+from goldmatrix.workflow.evidence import Examiner, is_current, stack_of
+from goldmatrix.workflow.excuses import Excuses, failures_in
+from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.request import Request
+from goldmatrix.workflow.selection import Assignment
+
+
+@dataclass
+class RunContext:
+    """What the cells of one run share."""
+
+    project: Project
+    request: Request
+    suites: Mapping[str, Path]
+    folder: Path
+    locks: Locks
+    gates: Gates
+    progress: Progress
+    # Not None when goldens will be recorded: the envelopes to store beside each cell's own.
+    recording: Sequence[Arithmetic] | None
+    # By runtime, case, inputs and source, so that cells with the same software compute each one once.
+    references: dict[tuple[str, ...], ComputedReference] = field(default_factory=dict)
+
+
+class CellRun:
+    """Fills in ``result`` as it goes, so whatever stops it leaves the verdicts so far."""
+
+    def __init__(self, context: RunContext, assignment: Assignment, result: CellResult) -> None:
+        self._context, self._project = context, context.project
+        self._assignment, self._cell, self._result = assignment, assignment.cell, result
+        self._cases: dict[str, CaseInfo] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        self._produced: dict[str, Produced] = {}
+        self._verdicts: dict[str, CaseResult | Unjudged] = {}
+        self._problems: list[str] = []
+        self._examiner: Examiner | None = None
+
+    def run(self) -> None:
+        start = time.monotonic()
+        try:
+            try:
+                runtime = self._prepare()
+                self._execute(runtime)
+                self._compute_references(runtime)
+            except (UnavailableError, OSError) as error:
+                self._problems.append(str(error))
+            self._judge()
+        except KeyboardInterrupt:
+            self._problems.append("the run was interrupted")
+            self._project.archive.offline = True
+            self._judge()
+            raise
+        except UsageError as error:
+            self._problems.append(str(error))
+            raise
+        finally:
+            self._conclude()
+            self._result.seconds = time.monotonic() - start
+
+    def _prepare(self) -> Runtime:
+        folder = self._context.folder / "cells" / self._cell.id
+        folder.mkdir(parents=True)
+        say = self._context.progress.say
+        runtime = self._project.local.prepare(
+            self._cell, self._assignment.runner, folder / "install.log", say
+        )
+        self._result.runtime = runtime.name
+        return runtime
+
+    def _execute(self, runtime: Runtime) -> None:
+        def record(outcome: Outcome) -> None:
+            info = self._cases[outcome.case]
+            if outcome.status == "ok":
+                self._produced[info.id] = Produced(
+                    digest=outcome.digest,
+                    inputs=outcome.inputs,
+                    source=info.source,
+                    dtype=info.dtype,
+                    has_reference=info.has_reference,
+                )
+            self._outcomes[info.id] = outcome
+            self._context.progress.advance("cases", len(self._outcomes), len(self._cases))
+
+        suites, folder = self._context.suites, self._context.folder
+        supervisor = self._project.local.supervisor(self._cell, runtime, suites, folder, for_references=False)
+        supervisor.carry_out(self._choose_cases, record)
+
+    def _choose_cases(self, ready: Ready) -> list[Order]:
+        self._accept(ready.fingerprint)
+        request, cases = self._context.request, [CaseInfo(**fields) for fields in ready.cases]
+        self._problems += [
+            f"this stack can't load the suite {name}: {why}" for name, why in ready.unloadable.items()
+        ]
+        loaded = {case.id.partition("::")[0] for case in cases} | ready.unloadable.keys()
+        if empty := [path for name, path in self._context.suites.items() if name not in loaded]:
+            raise UsageError(f"{empty[0]} has no cases. Decorate a function with @goldmatrix.case.")
+        unmatched = [k for k in request.keyword if not any(k.lower() in case.id.lower() for case in cases)]
+        if unmatched and not ready.unloadable:
+            raise UsageError(f"-k '{unmatched[0]}' is part of no case's id. An id looks like {cases[0].id}.")
+        self._cases = {case.id: case for case in cases if request.wants_case(case.id)}
+        default = self._project.local.worker.timeout
+        return [Order(case.id, request.timeout or case.timeout or default) for case in self._cases.values()]
+
+    def _accept(self, found: dict[str, Any]) -> None:
+        result, target = self._result, Target(found["architecture"], found["precision"])
+        result.fingerprint = found
+        on_gpu_node = not self._cell.cpu and bool(self._project.local.host.gpus)
+        if wrong := contradictions(
+            self._cell, found, self._project.policy.arithmetic_of(target), on_gpu_node
+        ):
+            raise UnavailableError(f"the stack is not what this cell asks for: {'; '.join(wrong)}")
+        result.target = str(target)
+        if self._cell.build == "installed":
+            hardware = {"gpu": found["gpu"]} if found["device"] == "cuda" else {"cpu": found["isa"]}
+            release = {"torch": ".".join(map(str, numbers(found["torch"])))}
+            libraries = {axis: found[axis] for axis in ("cuda", "cudnn", "nccl") if found.get(axis)}
+            result.axes = hardware | release | libraries | result.axes
+            if on_gpu_node and found["device"] == "cpu":
+                result.notes.append("This torch was built without CUDA, so the GPU was not tested.")
+        self._examiner = Examiner(
+            self._project, self._context.locks, result, self._context.folder / TENSORS_FOLDER
+        )
+        self._excuses = Excuses(self._project.known_issues, result)
+
+    def _compute_references(self, runtime: Runtime) -> None:
+        orders: dict[str, Order] = {}
+        for case_id, produced in self._produced.items():
+            arithmetics = self._lacking(case_id, produced)
+            if arithmetics is not None:
+                shared = self._context.references.get(
+                    (runtime.name, case_id, produced.inputs, produced.source)
+                )
+                if shared and all(arithmetic.key in shared.envelopes for arithmetic in arithmetics):
+                    produced.reference = shared
+                else:
+                    orders[case_id] = Order(
+                        case_id, self._project.local.worker.reference_timeout, arithmetics
+                    )
+        if not orders:
+            return
+        stack: dict[str, str] = {}
+        finished = []
+
+        def choose(ready: Ready) -> list[Order]:
+            stack.update(stack_of(ready.fingerprint))
+            return list(orders.values())
+
+        def record(outcome: Outcome) -> None:
+            produced = self._produced[outcome.case]
+            if outcome.status == "ok":
+                produced.reference = ComputedReference(
+                    digest=outcome.digest, envelopes=outcome.envelopes, stack=stack
+                )
+                self._context.references[runtime.name, outcome.case, produced.inputs, produced.source] = (
+                    produced.reference
+                )
+            else:
+                produced.reference_fault = outcome.message or outcome.status
+            finished.append(outcome.case)
+            self._context.progress.advance("references", len(finished), len(orders))
+
+        self._context.progress.say(f"computing {wording.counted(len(orders), 'reference')} in float64")
+        suites, folder = self._context.suites, self._context.folder
+        supervisor = self._project.local.supervisor(self._cell, runtime, suites, folder, for_references=True)
+        supervisor.carry_out(choose, record)
+
+    def _lacking(self, case_id: str, produced: Produced) -> list[Arithmetic] | None:
+        """The envelopes to compute along with the reference; None if all that is needed is stored."""
+        examiner, recording = self._examiner, self._context.recording
+        assert examiner is not None
+        if not produced.has_reference or (recording is None and examiner.has_known_bits(case_id, produced)):
+            return None
+        wanted = list(dict.fromkeys([examiner.arithmetic, *examiner.forbidden_tf32, *(recording or ())]))
+        wanted = wanted if self._result.fingerprint["dispatch_modes"] else []
+        stored = examiner.stored_reference(case_id, produced)
+        if stored is None or not is_current(stored, produced) or self._context.request.new_reference:
+            return wanted
+        return [arithmetic for arithmetic in wanted if arithmetic.key not in stored.envelopes] or None
+
+    def _judge(self) -> None:
+        if (examiner := self._examiner) is None:
+            return
+        waiting = [case_id for case_id in self._outcomes if case_id not in self._verdicts]
+        downloads = (examiner.downloads(c, self._produced[c]) for c in waiting if c in self._produced)
+        self._project.archive.prefetch(stored for needed in downloads for stored in needed)
+        for case_id in waiting:
+            try:
+                self._verdicts[case_id] = self._verdict(examiner, self._outcomes[case_id])
+            except UnavailableError as error:
+                self._verdicts[case_id] = Unjudged(id=case_id, reason=str(error))
+                self._problems.append(str(error))
+            self._context.progress.advance("verdicts", len(self._verdicts), len(self._outcomes))
+
+    def _verdict(self, examiner: Examiner, outcome: Outcome) -> CaseResult | Unjudged:
+        produced = self._produced.get(outcome.case)
+        if produced is None:
+            case = examiner.without_outputs(outcome)
+            failures = [Failure(outcome.status.replace("no-kernel", "raised"), message=outcome.message)]
+        else:
+            case = examiner.examine(outcome.case, produced)
+            failures = failures_in(case.comparisons)
+            if case.verdict == "error" and not produced.reference_fault:
+                return Unjudged(id=case.id, reason="the run ended before its reference was computed")
+        case.seconds = outcome.seconds
+        self._excuses.apply(case, failures if case.verdict in ("failed", "error") else [])
+        return case
+
+    def _conclude(self) -> None:
+        result = self._result
+        verdicts = [self._verdicts.get(c) or Unjudged(id=c, reason="it was not run") for c in self._cases]
+        result.cases = [verdict for verdict in verdicts if isinstance(verdict, CaseResult)]
+        result.unjudged = [verdict for verdict in verdicts if isinstance(verdict, Unjudged)]
+        result.complete = bool(verdicts) and not result.unjudged and not self._problems
+        result.reason = "\n  ".join(list(dict.fromkeys(self._problems))[:3])
+        if self._examiner:
+            result.notes += self._excuses.unneeded()
+        if any(map(self._context.gates.fail, result.cases)):
+            result.status = "failed"
+        elif result.complete and any(case.evidence for case in result.cases):
+            result.status = "passed"
+        elif not result.reason:
+            result.reason = "no case was compared with a golden or a reference, so this cell proves nothing"

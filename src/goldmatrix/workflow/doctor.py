@@ -1,0 +1,46 @@
+"""What this machine can run, and why not the rest."""
+
+import platform
+from dataclasses import dataclass
+
+from goldmatrix import __version__
+from goldmatrix.errors import UnavailableError
+from goldmatrix.files import cache_folder
+from goldmatrix.matrix import Selector
+from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.request import Request
+from goldmatrix.workflow.selection import assign
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    facts: dict[str, str]
+    cells: dict[str, list[str]]  # by why they can't run; those that can are under ""
+
+
+def diagnose(project: Project, request: Request) -> Diagnosis:
+    host, engine = project.local.host, project.local.engine
+    targets = sorted({path.parent.name for path in project.golden.glob("*/*.lock")} - {"reference"})
+    try:
+        project.archive.store.check()
+        store = f"{project.archive.store} can be read"
+    except UnavailableError as error:
+        store = str(error)
+    no_engine = isinstance(engine, UnavailableError)
+    facts = {
+        "goldmatrix": f"{__version__}, on Python {platform.python_version()}",
+        "CPU": f"{platform.machine()}: {', '.join(host.cpus)}",
+        "GPU": host.about_gpus,
+        "runtime": f"venv, since {engine}" if no_engine else "docker",
+        "matrix": str(project.matrix.document.path)
+        if project.matrix
+        else "none; 'goldmatrix init' starts one",
+        "suites": ", ".join(sorted(project.named_suites())),
+        "goldens": f"{project.golden}: {', '.join(targets) or 'none yet'}",
+        "store": store,
+        "cache": str(cache_folder()),
+    }
+    cells: dict[str, list[str]] = {"": []} if project.matrix else {}
+    for cell in project.matrix.plan(Selector()).cells if project.matrix else []:
+        cells.setdefault(assign(project, request, cell).obstacle, []).append(cell.id)
+    return Diagnosis(facts, cells)

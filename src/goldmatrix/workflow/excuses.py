@@ -1,0 +1,54 @@
+"""Applies known-issues.yaml to the verdicts of one cell."""
+
+import datetime
+from collections.abc import Iterator, Sequence
+
+from goldmatrix.cell import AXES
+from goldmatrix.judge import Failure, KnownIssues
+from goldmatrix.results import CaseResult, CellResult, Comparison
+from goldmatrix.yamlfile import Document
+
+
+def failures_in(comparisons: Sequence[Comparison]) -> list[Failure]:
+    return [Failure(comparison.fault, comparison.output) for comparison in comparisons if comparison.fault]
+
+
+class Excuses:
+    def __init__(self, document: Document[KnownIssues], cell: CellResult) -> None:
+        found = {
+            **cell.fingerprint,
+            "cpu": cell.fingerprint["isa"] if cell.fingerprint["device"] == "cpu" else "",
+        }
+        facts = {
+            axis: [str(source[axis]) for source in (cell.axes, found) if source.get(axis)] for axis in AXES
+        }
+        self._issues = {
+            document.place("issues", index): issue
+            for index, issue in enumerate(document.model.issues)
+            if issue.cell.covers({**facts, "target": [cell.target]})
+        }
+        self._today = datetime.datetime.now(datetime.UTC).date()
+        self._passed: set[str] = set()
+        self._failed: set[str] = set()
+
+    def apply(self, case: CaseResult, failures: Sequence[Failure]) -> None:
+        """Make the case ``known`` if entries in force expect every one of its failures."""
+        named = {place: issue for place, issue in self._issues.items() if issue.names(case.id)}
+        expected = {place: issue for place, issue in named.items() if any(map(issue.expects, failures))}
+        self._failed |= expected.keys()
+        if case.evidence:
+            self._passed |= named.keys() - expected.keys()
+        in_force = {place: issue for place, issue in expected.items() if issue.expires >= self._today}
+        if failures and all(any(issue.expects(f) for issue in in_force.values()) for f in failures):
+            case.verdict = "known"
+            case.notes.insert(0, case.reason)
+            case.reason = "; ".join(f"{issue.reason} ({place})" for place, issue in in_force.items())
+        else:
+            lapsed = {place: issue for place, issue in expected.items() if place not in in_force}
+            case.notes += [
+                f"The known issue at {place} expired on {issue.expires}." for place, issue in lapsed.items()
+            ]
+
+    def unneeded(self) -> Iterator[str]:
+        for place in sorted(self._passed - self._failed):
+            yield f"The known issue at {place} no longer fails here. Remove it, or narrow its cell."

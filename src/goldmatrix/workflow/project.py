@@ -1,0 +1,121 @@
+"""A user's project: its matrix, its suites and its golden folder, found and checked."""
+
+import ast
+import functools
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from goldmatrix import yamlfile
+from goldmatrix.errors import UsageError, suggest
+from goldmatrix.files import cache_folder, shipped
+from goldmatrix.judge import KnownIssues, Policy
+from goldmatrix.matrix import Images, Tables, Worker, find_matrix
+from goldmatrix.runners import LocalRunner
+from goldmatrix.store import Archive, Store, open_store
+from goldmatrix.workflow.request import Request
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Project:
+    def __init__(self, request: Request, *, writing: bool = False) -> None:
+        self._request = request
+        self.matrix = find_matrix(request.matrix)
+        self.root = self.matrix.document.path.parent.resolve() if self.matrix else Path.cwd()
+        self.tables = self.matrix.tables if self.matrix else Tables()
+        self.golden = request.golden or Path(os.path.relpath(self.root / "golden"))
+        uses_shipped = not (writing or request.golden or self.matrix or self.golden.exists())
+        if uses_shipped:
+            self.golden = shipped("golden")
+        if self.golden.exists() and not self.golden.is_dir():
+            raise UsageError(f"{self.golden} is a file, but --golden takes the folder of the locks.")
+
+        default_policy = yamlfile.load(shipped("golden") / "tolerances.yaml", Policy).model
+        self.policy = self._settings("tolerances", Policy).model.over(default_policy)
+        self.known_issues = self._settings("known-issues", KnownIssues)
+        self.archive = Archive(self.golden, self._store(), cache_folder() / "packs")
+
+    def _settings(self, stem: str, model: type[Model]) -> yamlfile.Document[Model]:
+        own = (path for suffix in ("yaml", "yml") if (path := self.golden / f"{stem}.{suffix}").exists())
+        return yamlfile.load(next(own, shipped("golden") / f"{stem}.yaml"), model)
+
+    def _store(self) -> Store | None:
+        if location := self._request.store or os.environ.get("GOLDMATRIX_STORE"):
+            return open_store(location, Path())
+        if not (self.matrix and self.matrix.settings.store):
+            return None
+        try:
+            return open_store(self.matrix.settings.store, self.root)
+        except UsageError as error:
+            raise self.matrix.document.fault(("store",), str(error)) from None
+
+    @functools.cached_property
+    def local(self) -> LocalRunner:
+        if self.matrix is None:
+            return LocalRunner(self.root, Images(), Worker())
+        images, worker = self.matrix.settings.images, self.matrix.settings.worker
+        paths: dict[yamlfile.Location, str] = {("images", "wheels"): images.wheels}
+        for key in ("pythonpath", "mounts"):
+            paths |= {("worker", key, index): name for index, name in enumerate(getattr(worker, key))}
+        for location, name in paths.items():
+            if not (self.root / Path(name).expanduser()).exists():
+                raise self.matrix.document.fault(
+                    location, f"{name} doesn't exist. Paths start from {self.root}."
+                )
+        return LocalRunner(self.root, images, worker)
+
+    def suites(self) -> dict[str, Path]:
+        """The selected suites' files, by name."""
+        if self._request.suite or self.matrix is None:
+            given = [part for text in self._request.suite or ["smoke"] for part in _unless_file(text)]
+            return self._find_suites(given, Path.cwd())
+        try:
+            return self._find_suites(self.matrix.settings.suites, self.root)
+        except _NoSuiteError as error:
+            raise self.matrix.document.fault(("suites",), str(error)) from None
+
+    def named_suites(self) -> dict[str, Path]:
+        """A project's own suite hides the built-in one of that name."""
+        folders = (shipped("suites"), self.root / "suites")
+        return {p.stem.lower(): p for f in folders for p in sorted(f.glob("*.py")) if p.name[0] not in "._"}
+
+    def _find_suites(self, given: Sequence[str], start: Path) -> dict[str, Path]:
+        named, found = self.named_suites(), dict[str, Path]()
+        for text in given:
+            path = named.get(text.lower(), start / Path(text).expanduser())
+            if not path.is_file():
+                raise _NoSuiteError(
+                    f"'{text}' is neither a suite nor a file. {suggest(Path(text).stem, named)}"
+                )
+            if not re.fullmatch(r"\w[\w.+ -]*", path.stem):
+                raise UsageError(
+                    f"{path}: a suite's name may hold letters, digits and '_.+ -'. Rename the file."
+                )
+            if found.setdefault(path.stem, path.resolve()) != path.resolve():
+                raise UsageError(f"{found[path.stem]} and {path} would share their goldens. Rename one.")
+            _check_syntax(path)
+        return found
+
+
+class _NoSuiteError(UsageError):
+    pass
+
+
+def _unless_file(text: str) -> list[str]:
+    return [text] if Path(text).is_file() else [part.strip() for part in text.split(",")]
+
+
+def _check_syntax(path: Path) -> None:
+    """Now, not after a stack has been installed."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError) as error:
+        line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+        raise UsageError(f"{path}:{line}: not valid Python, or not saved as UTF-8: {cause}.") from None

@@ -1,0 +1,65 @@
+"""The main job: select cells, run each, judge it, and write the results."""
+
+import datetime
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from goldmatrix import __version__
+from goldmatrix.protocol import Arithmetic
+from goldmatrix.report import Progress, write_junit
+from goldmatrix.results import CellResult, Gates, Results
+from goldmatrix.store import Locks
+from goldmatrix.workflow import run_folder
+from goldmatrix.workflow.cell_run import CellRun, RunContext
+from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.request import Request
+from goldmatrix.workflow.selection import Assignment, select, what_would_work
+
+
+def run(
+    project: Project, request: Request, recording: Sequence[Arithmetic] | None = None
+) -> tuple[Results, Path]:
+    """Returns the results and the run's folder. A run never changes a golden."""
+    start = time.monotonic()
+    suites = project.suites()
+    assignments, not_selected = select(project, request)
+    named = project.named_suites()
+    results = Results(
+        goldmatrix=__version__,
+        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        gates=Gates(require_golden=request.require_golden, strict=request.strict, exact=request.exact),
+        suites={name: name if named.get(name) == path else str(path) for name, path in suites.items()},
+        cells=[_not_yet_run(project, assignment) for assignment in assignments],
+        not_selected=not_selected,
+    )
+    runnable = [(a, result) for a, result in zip(assignments, results.cells, strict=True) if not a.obstacle]
+
+    with run_folder.claim(request.out, project.root) as folder:
+
+        def save() -> None:
+            results.seconds = time.monotonic() - start
+            results.downloaded_bytes = project.archive.downloaded_bytes
+            results.save(folder)
+            write_junit(results, folder / run_folder.JUNIT_FILE)
+
+        context = RunContext(
+            project, request, suites, folder, Locks(project.golden), results.gates, Progress(), recording
+        )
+        try:
+            for number, (assignment, result) in enumerate(runnable, 1):
+                save()  # a run that is killed then leaves what it had, and never an older run's pass
+                with context.progress.cell(number, len(runnable), result):
+                    CellRun(context, assignment, result).run()
+        except KeyboardInterrupt:
+            results.interrupted = True
+        finally:
+            save()
+    return results, folder
+
+
+def _not_yet_run(project: Project, assignment: Assignment) -> CellResult:
+    cell, reason = assignment.cell, assignment.obstacle or "the run ended before this cell"
+    if project.local.host.lacks(cell):
+        reason += f".\n  {what_would_work(project)}"
+    return CellResult(id=cell.id, axes=cell.axes(), reason=reason, rerun=assignment.arguments)

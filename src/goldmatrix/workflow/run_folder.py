@@ -1,0 +1,57 @@
+"""The folder that holds one run's results, logs and tensors."""
+
+import contextlib
+import datetime
+import itertools
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from goldmatrix.errors import UsageError
+from goldmatrix.results import FILE_NAME, TENSORS_FOLDER
+
+JUNIT_FILE = "junit.xml"
+_SUBFOLDERS = ("cells", "worker", TENSORS_FOLDER)
+
+
+@contextlib.contextmanager
+def claim(given: Path | None, root: Path) -> Iterator[Path]:
+    """An empty run folder, which no other run can take until the block ends."""
+    try:
+        folder = (given or _new_folder(root / "runs")).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / ".running").acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"another run is writing to {given}. Choose another --out.") from None
+    except OSError as error:
+        raise UsageError(
+            f"can't make {given or root / 'runs'}: {error.strerror}. Choose another --out."
+        ) from None
+    with held:
+        taken = [folder / name for name in _SUBFOLDERS if (folder / name).exists()]
+        if taken and not (folder / FILE_NAME).exists():
+            raise UsageError(
+                f"{taken[0]} is not from an earlier run, and would be lost. Choose another --out."
+            )
+        for path in taken:
+            shutil.rmtree(path)
+        (folder / TENSORS_FOLDER).mkdir()
+        yield folder
+
+
+def _new_folder(runs: Path) -> Path:
+    runs.mkdir(exist_ok=True)
+    stamp = datetime.datetime.now(datetime.UTC).strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = runs / (stamp if number == 1 else f"{stamp}-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    with contextlib.suppress(OSError):  # not every file system has links
+        link = runs / f".{secrets.token_hex(8)}"
+        link.symlink_to(folder.name)
+        link.replace(runs / "latest")
+    return folder

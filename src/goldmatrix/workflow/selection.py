@@ -1,0 +1,111 @@
+"""Turns the user's selectors into cells, and finds each one its runner."""
+
+import dataclasses
+import itertools
+import os
+from dataclasses import dataclass
+
+from goldmatrix.cell import RUNTIMES, Cell, names_gpu
+from goldmatrix.errors import UnavailableError, UsageError, suggest
+from goldmatrix.matrix import Runner, Selector, require_matrix
+from goldmatrix.runtimes import Interpreter
+from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.request import Request
+
+
+@dataclass(frozen=True)
+class Assignment:
+    cell: Cell
+    runner: Runner
+    obstacle: str  # why it can't run; empty if it can
+    arguments: list[str]  # that select it again
+
+
+def select(project: Project, request: Request) -> tuple[list[Assignment], dict[str, str]]:
+    """The selected cells, and with no selector, why each of the others was left out."""
+    if request.runtime is not None and request.runtime.lower() not in RUNTIMES:
+        raise UsageError(
+            f"--runtime: unknown runtime '{request.runtime}'. {suggest(request.runtime, RUNTIMES)}"
+        )
+    selector = Selector.from_options(request.selectors(), project.tables)
+    if request.python is not None:
+        return _installed(project, request, request.python, selector), {}
+    assigned = [assign(project, request, cell) for cell in require_matrix(project.matrix).require(selector)]
+    if selector.axes or request.all:
+        return assigned, {}
+    runnable = [assignment for assignment in assigned if not assignment.obstacle]
+    if not runnable:
+        reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(a.obstacle for a in assigned))
+        raise UnavailableError(f"this machine can run no cell of the matrix:{reasons}")
+    return runnable, {a.cell.id: a.obstacle for a in assigned if a.obstacle}
+
+
+def assign(project: Project, request: Request, cell: Cell) -> Assignment:
+    runners = require_matrix(project.matrix).runners_for(cell)
+    runner = next((runner for runner in runners.values() if runner.via == "local"), Runner())
+    if request.runtime:
+        runner = Runner(runtime=request.runtime)
+    obstacle = project.local.obstacle(cell, runner)
+    if obstacle and (remote := next((name for name, r in runners.items() if r.via != "local"), None)):
+        obstacle += (
+            f". Its runner '{remote}' needs {runners[remote].via}, which goldmatrix can't submit to yet"
+        )
+    return Assignment(_with_threads(cell, request), runner, obstacle, ["--cell", cell.id, *request.places()])
+
+
+def what_would_work(project: Project) -> str:
+    """A sentence for the user whose selection needs other hardware."""
+    host = project.local.host
+    gpus = [
+        key
+        for key, row in project.tables.gpus.items()
+        for g in host.gpus
+        if names_gpu(row.name or key, g.name)
+    ]
+    if project.matrix:
+        listed = {cell.gpu or cell.cpu for cell in project.matrix.plan(Selector()).cells}
+        gpus, cpus = [gpu for gpu in gpus if gpu in listed], [cpu for cpu in host.cpus if cpu in listed]
+    else:
+        cpus = host.cpus
+    options = [
+        f"--{axis} {','.join(dict.fromkeys(names))}"
+        for axis, names in (("gpu", gpus), ("cpu", cpus))
+        if names
+    ]
+    here = (
+        f"This machine can run {' or '.join(options)}" if options else "A 'cpu: native' cell would run here"
+    )
+    return f"Run it on a machine that has that hardware. {here}."
+
+
+def _installed(project: Project, request: Request, python: str, selector: Selector) -> list[Assignment]:
+    extra = [axis.replace("id", "cell") for axis in selector.axes if axis not in ("gpu", "cpu", "precision")]
+    extra += ["all"] * request.all + ["runtime"] * bool(request.runtime)
+    if extra:
+        raise UsageError(
+            f"--{extra[0]} doesn't go with --python, which judges the stack that is installed there."
+        )
+    interpreter = Interpreter.find(python)
+    if interpreter is None:
+        raise UsageError(
+            f"--python: '{python}' is not an executable file, an environment or a command on PATH."
+        )
+    runner = Runner(python=os.fspath(interpreter.python))
+    hardware = [(axis, name) for axis in ("gpu", "cpu") for name in selector.axes.get(axis, ())] or [("", "")]
+    assignments = {}
+    for (axis, name), precision in itertools.product(hardware, selector.axes.get("precision", ["default"])):
+        if axis == "cpu" and precision.startswith("tf32"):
+            raise UsageError(f"--precision {precision} doesn't go with --cpu: a CPU has no TF32.")
+        cell_id = "-".join(filter(None, [name, "installed", precision.removeprefix("default")]))
+        cell = Cell(cell_id, cpu=name * (axis == "cpu"), build="installed", precision=precision)
+        if axis == "gpu":
+            cell = project.tables.with_gpu(cell, name)
+        mode = [f"--{axis}", name] * bool(axis) + ["--precision", precision] * (precision != "default")
+        arguments = ["--python", python, *mode, *request.places()]
+        obstacle = project.local.obstacle(cell, runner)
+        assignments[cell_id] = Assignment(_with_threads(cell, request), runner, obstacle, arguments)
+    return list(assignments.values())
+
+
+def _with_threads(cell: Cell, request: Request) -> Cell:
+    return dataclasses.replace(cell, threads=str(request.threads)) if request.threads else cell
