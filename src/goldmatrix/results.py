@@ -70,6 +70,7 @@ class CaseResult(_Record):
     verdict: Verdict
     reason: str = ""
     seconds: float = 0.0
+    ended: str = ""  # if it gave no outputs: raised, crash or timeout
     evidence: list[Evidence] = []
     has_golden: bool = False
     comparisons: list[Comparison] = []

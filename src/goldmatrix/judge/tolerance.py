@@ -95,9 +95,10 @@ class Rms:
         return self._norm / math.sqrt(self._count or 1)
 
 
-def rms_of(tensor: Tensor) -> float:
+def rms_of(tensor: Tensor, dtype: str) -> float:
+    """Over the elements that are finite in ``dtype``."""
     rms = Rms()
     for start in range(0, tensor.data.size, CHUNK):
         values = tensor.values(start, start + CHUNK).astype(np.float64, copy=False)
-        rms.add(values[np.isfinite(values)])
+        rms.add(values[np.abs(values) <= FLOATS.get(dtype, FLOATS["float64"]).largest])
     return rms.value

@@ -43,7 +43,7 @@ class Judge:
 
     def _tolerance(self, name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Tolerance:
         if rule := self.policy.override_for(self.target, self.case_id, name, actual.dtype):
-            return Fixed(rule, actual.dtype, rms_of(expected) if rule.rms else 0.0, "override")
+            return Fixed(rule, actual.dtype, rms_of(expected, actual.dtype) if rule.rms else 0.0, "override")
         sigma = self.envelope.get(f"sigma/{name}")
         if sigma is not None and sigma.data.shape == actual.data.shape:
             freedom = float(self.envelope[f"freedom/{name}"].data)
@@ -52,7 +52,7 @@ class Judge:
         if actual.dtype not in FLOATS:
             return Fixed(Rule(), actual.dtype, 0.0, "exact")
         rule = self.policy.fixed_for(self.target, self.dtype, actual.dtype)
-        return Fixed(rule, actual.dtype, rms_of(expected), "fixed")
+        return Fixed(rule, actual.dtype, rms_of(expected, actual.dtype), "fixed")
 
 
 def decide(comparisons: Sequence[Comparison], outdated: Collection[Evidence]) -> Verdict:

@@ -95,7 +95,7 @@ class Packages:
         attempts = [[exact], [plain]] if plain_is_right else [[exact]]
         if self.folder:
             return attempts
-        index = os.environ.get("GOLDMATRIX_TORCH_INDEX", _TORCH_INDEX).rstrip("/")
+        index = (os.environ.get("GOLDMATRIX_TORCH_INDEX") or _TORCH_INDEX).rstrip("/")
         if numbers(version) < (1, 10):
             return [*attempts, [exact, "--find-links", f"{index}/torch_stable.html"]]
         return [*attempts, [exact, "--extra-index-url", f"{index}/{variant}"]]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from goldmatrix.protocol import CaseInfo
 from goldmatrix.tensors import DTYPES
 from goldmatrix.worker.api import Definition, DefinitionError
-from goldmatrix.worker.source import source_digest
+from goldmatrix.worker.source import repeated_case, source_digest
 
 
 class Case(NamedTuple):
@@ -35,6 +35,8 @@ def load_suite(name: str, path: Path) -> list[Case]:
         sys.path.append(str(path.parent))
     # Not imported: a cached .pyc can miss an edit made within the same second.
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    if hidden := repeated_case(str(path)):
+        raise DefinitionError(f"{path}:{hidden.lineno}: the case {hidden.name} is defined twice. Rename one.")
 
     cases: dict[str, Case] = {}
     for label, value in list(vars(module).items()):

@@ -36,8 +36,12 @@ _NO_KERNEL = {
 class Executor:
     def __init__(self, device: str, switches: Switches, folder: Path) -> None:
         self._device, self._switches, self._folder = device, switches, folder
+        on_nvidia = device == "cuda" and not torch.version.hip
+        self._lacks_bfloat16 = on_nvidia and torch.cuda.get_device_capability(0)[0] < 8
 
     def obey(self, order: Order, case: Case) -> Outcome:
+        if case.dtype == "bfloat16" and self._lacks_bfloat16:
+            return Outcome(case.id, "skipped", 0.0, "this GPU has no bfloat16, which came with Ampere")
         start = time.perf_counter()
         envelopes: dict[str, Tensors] = {}
         try:

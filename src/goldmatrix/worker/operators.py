@@ -37,6 +37,8 @@ _NAMES = {
         unsafe_split unsafe_split_with_sizes upsample_nearest1d upsample_nearest2d upsample_nearest3d
         _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d where zero zeros
         zeros_like
+        all any bucketize count_nonzero eq equal ge gt isin isinf isnan isneginf isposinf le logical_and
+        logical_not logical_or logical_xor lt ne nonzero searchsorted signbit
     """,
     Kind.ROUNDED: "_to_copy add arange copy div leaky_relu mul reciprocal remainder rsub sqrt sub",
     Kind.FUNCTION: """

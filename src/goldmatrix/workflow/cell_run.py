@@ -8,7 +8,6 @@ from typing import Any
 
 from goldmatrix.cell import Target, numbers
 from goldmatrix.errors import UnavailableError, UsageError
-from goldmatrix.judge import Failure
 from goldmatrix.protocol import Arithmetic, CaseInfo, Order, Outcome, Ready
 from goldmatrix.report import Progress, wording
 from goldmatrix.results import (
@@ -24,7 +23,7 @@ from goldmatrix.runners import contradictions
 from goldmatrix.runtimes import Runtime
 from goldmatrix.store import Locks
 from goldmatrix.workflow.evidence import Examiner, is_current, stack_of
-from goldmatrix.workflow.excuses import Excuses, failures_in
+from goldmatrix.workflow.excuses import Excuses
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.selection import Assignment
@@ -218,16 +217,11 @@ class CellRun:
 
     def _verdict(self, examiner: Examiner, outcome: Outcome) -> CaseResult | Unjudged:
         produced = self._produced.get(outcome.case)
-        if produced is None:
-            case = examiner.without_outputs(outcome)
-            failures = [Failure(outcome.status.replace("no-kernel", "raised"), message=outcome.message)]
-        else:
-            case = examiner.examine(outcome.case, produced)
-            failures = failures_in(case.comparisons)
-            if case.verdict == "error" and not produced.reference_fault:
-                return Unjudged(id=case.id, reason="the run ended before its reference was computed")
+        case = examiner.examine(outcome.case, produced) if produced else examiner.without_outputs(outcome)
+        if produced and case.verdict == "error" and not produced.reference_fault:
+            return Unjudged(id=case.id, reason="the run ended before its reference was computed")
         case.seconds = outcome.seconds
-        self._excuses.apply(case, failures if case.verdict in ("failed", "error") else [])
+        self._excuses.apply(case)
         return case
 
     def _conclude(self) -> None:

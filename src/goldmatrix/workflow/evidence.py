@@ -1,7 +1,8 @@
 """Brings a case's outputs, golden, reference and envelope before the judge."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from goldmatrix import tensors
 from goldmatrix.cell import Target, numbers
@@ -16,15 +17,13 @@ from goldmatrix.workflow.project import Project
 # The parts of a fingerprint that can move bits. A lock keeps them.
 _STACK = ("torch", "torch_commit", "threads")
 _STACK_OF = {"cpu": ("cpu", "blas", "onednn"), "cuda": ("gpu", "driver", "cuda", "rocm", "cudnn", "nccl")}
+_IMPLIED_BY_TARGET = ("ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
 
 
-def stack_of(fingerprint: dict[str, object]) -> dict[str, str]:
-    keys = (*_STACK, *_STACK_OF[str(fingerprint["device"])])
-    stack = {key: str(fingerprint[key]) for key in keys if fingerprint.get(key)}
-    variables = fingerprint.get("environment")
-    if isinstance(variables, dict) and variables:
-        stack["environment"] = " ".join(f"{name}={value}" for name, value in sorted(variables.items()))
-    return stack
+def stack_of(fingerprint: Mapping[str, Any]) -> dict[str, str]:
+    keys = (*_STACK, *_STACK_OF[fingerprint["device"]])
+    variables = {k: v for k, v in fingerprint["environment"].items() if k not in _IMPLIED_BY_TARGET}
+    return {key: str(fingerprint[key]) for key in keys if fingerprint.get(key)} | variables
 
 
 def is_current(entry: Golden | Reference | None, produced: Produced) -> bool:
@@ -93,6 +92,8 @@ class Examiner:
             else:
                 result.verdict = "skipped"
                 result.reason = f"this build has no such kernel: {outcome.message.rpartition('Error: ')[2]}"
+        if result.verdict == "error":
+            result.ended = outcome.status.replace("no-kernel", "raised")
         return result
 
     def examine(self, case_id: str, produced: Produced) -> CaseResult:

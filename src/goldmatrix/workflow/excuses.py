@@ -1,16 +1,18 @@
 """Applies known-issues.yaml to the verdicts of one cell."""
 
 import datetime
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from goldmatrix.cell import AXES
 from goldmatrix.judge import Failure, KnownIssues
-from goldmatrix.results import CaseResult, CellResult, Comparison
+from goldmatrix.results import CaseResult, CellResult
 from goldmatrix.yamlfile import Document
 
 
-def failures_in(comparisons: Sequence[Comparison]) -> list[Failure]:
-    return [Failure(comparison.fault, comparison.output) for comparison in comparisons if comparison.fault]
+def _failures(case: CaseResult) -> list[Failure]:
+    if case.ended:
+        return [Failure(case.ended, message=case.reason)]
+    return [Failure(c.fault, c.output) for c in case.comparisons if c.fault and case.verdict == "failed"]
 
 
 class Excuses:
@@ -31,8 +33,9 @@ class Excuses:
         self._passed: set[str] = set()
         self._failed: set[str] = set()
 
-    def apply(self, case: CaseResult, failures: Sequence[Failure]) -> None:
+    def apply(self, case: CaseResult) -> None:
         """Make the case ``known`` if entries in force expect every one of its failures."""
+        failures = _failures(case)
         named = {place: issue for place, issue in self._issues.items() if issue.names(case.id)}
         expected = {place: issue for place, issue in named.items() if any(map(issue.expects, failures))}
         self._failed |= expected.keys()

@@ -7,7 +7,7 @@ from goldmatrix.errors import UsageError
 from goldmatrix.files import replacing, shipped
 from goldmatrix.matrix import json_schema
 
-_IGNORED = ("/runs/", "/golden/.updating")
+_IGNORED = ("/runs/", ".updating")
 
 
 def schema_text() -> str:

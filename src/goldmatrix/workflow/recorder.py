@@ -8,7 +8,7 @@ from goldmatrix.report import Action, Change, wording
 from goldmatrix.results import CaseResult, CellResult, Comparison, Evidence, Produced
 from goldmatrix.store import Accepted, Golden, Locks, Provenance, Reference, Stored
 from goldmatrix.workflow.evidence import Examiner, is_current, reference_failure
-from goldmatrix.workflow.excuses import Excuses, failures_in
+from goldmatrix.workflow.excuses import Excuses
 from goldmatrix.workflow.project import Project
 
 # The pack of tensors that are still only in the run's folder.
@@ -61,6 +61,8 @@ class Recorder:
         produced, examiner = case.produced, self._examiner
         if produced is None:
             if case.verdict == "error":
+                self._excuses.apply(case)  # its entry may be newer than the run
+            if case.verdict == "error":
                 raise _RefusedError(case.reason)
             return "known" if case.verdict == "known" else "skipped", case.reason
         stored = examiner.stored_reference(case.id, produced)
@@ -108,10 +110,11 @@ class Recorder:
     def _check(self, judge: Judge, produced: Produced, reference: Reference) -> str:
         """Refuses outputs that fail their reference. Returns the reason if that is a known issue."""
         comparisons = self._compare(judge, produced, reference, "reference")
-        case = CaseResult(id=judge.case_id, verdict="failed", reason=wording.faults(comparisons))
+        case = CaseResult(id=judge.case_id, verdict="failed", comparisons=comparisons)
+        case.reason = wording.faults(comparisons)
         if not case.reason:
             return ""
-        self._excuses.apply(case, failures_in(comparisons))
+        self._excuses.apply(case)
         if case.verdict == "known":
             return case.reason
         kept = reference.tensors.pack != _NOT_PACKED and not self._new_reference

@@ -1,0 +1,60 @@
+"""A real torch 1.7.1 on Python 3.8, against the shipped goldens, which 2.13.0 recorded."""
+
+import numpy as np
+import pytest
+
+from goldmatrix import tensors
+from goldmatrix.worker.context import Context
+from goldmatrix.worker.stream import rounded
+from support import stacks
+from support.gpus import A100, machine_with
+from support.workspace import PRODUCT
+
+pytestmark = pytest.mark.compat
+
+# Its bfloat16 matrix product, which convolution uses too, sums in bfloat16.
+NARROW_SUMS = {"deep_matmul[bfloat16]", "conv2d[bfloat16,stride=1]", "conv2d[bfloat16,stride=2]"}
+
+
+@pytest.fixture(scope="module")
+def python():
+    return stacks.torch_1_7_1()
+
+
+def test_its_bugs_fail_and_its_healthy_cases_pass(workspace, python):
+    (workspace.folder / "matrix.yaml").unlink()
+    done = workspace("validate", "--python", python).expect(1, "torch 2.13.0+cpu → 1.7.1")
+    failed = {name for name, verdict in done.verdicts.items() if verdict == "failed"}
+    assert failed == {"layer_norm_far_from_zero", "bicubic[float32,size=5]", *NARROW_SUMS}
+    others = {name: verdict for name, verdict in done.verdicts.items() if name not in failed}
+    assert set(others.values()) == {"identical", "close", "skipped"}
+    assert [name for name in others if others[name] == "skipped" and "bfloat16" not in name] == [
+        "fused_attention"
+    ]
+    assert done.cell["fingerprint"]["python"].startswith("3.8.")
+
+    # The deep product's failure is no false alarm: a loop that sums in bfloat16 gives its very bits.
+    t = Context("smoke::deep_matmul[bfloat16]", "bfloat16", "cpu")
+    a, b = (t.randn(16, 8192).float().numpy() for _ in range(2))
+    total = np.zeros((16, 16), np.float32)
+    for k in range(8192):
+        total = rounded(total + rounded(np.outer(a[:, k], b[:, k]), "bfloat16"), "bfloat16")
+    digest = done.cases["deep_matmul[bfloat16]"]["produced"]["digest"]
+    outputs, _ = tensors.read(tensors.path_in(done.folder / "tensors", digest))
+    assert np.array_equal(outputs["output"].values(), total.ravel())
+
+
+def test_without_stored_envelopes_it_uses_the_fixed_tolerance_and_says_so(workspace, python):
+    workspace.suite(PRODUCT)
+    workspace("update-golden", "--python", python).expect(0, "1 added")
+    workspace("validate", "--python", python, PLANTED="1.000001").expect(0, "1 close", "fixed tolerance")
+    assert workspace("validate", "--python", python, PLANTED="1.001").expect(1).verdicts == {
+        "product": "failed"
+    }
+
+
+def test_a_cuda_build_that_cant_use_the_gpu_never_passes_on_the_cpu(workspace, python):
+    workspace.suite(PRODUCT)
+    workspace.environment |= machine_with(A100)
+    workspace("validate", "--python", python).expect(3, "built for CUDA, but can't use this machine's GPU")
+    workspace("validate", "--python", python, "--gpu", "a100").expect(3, "Found no NVIDIA driver")

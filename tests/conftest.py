@@ -1,0 +1,46 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from support import servers
+from support.workspace import Workspace
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _sealed_off(tmp_path_factory):
+    """No test may reach the user's store, engine, GPU or cache, or a cloud's metadata service."""
+    nowhere = tmp_path_factory.mktemp("nowhere")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "GOLDMATRIX_STORE", "GITLAB_", "FORCE_COLOR")):
+                patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{servers.free_port()}")
+        patch.setenv("AWS_CONFIG_FILE", str(nowhere / "config"))
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(nowhere / "credentials"))
+        patch.setenv("DOCKER_HOST", f"unix://{nowhere}/docker.sock")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("GOLDMATRIX_CACHE", str(nowhere / "cache"))
+        yield
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with servers.minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    for name, value in minio.environment.items():
+        monkeypatch.setenv(name, value)
+    return minio.new_bucket()

@@ -1,0 +1,71 @@
+"""Stands in for torch.cuda, in a worker that was given a GPU: the CPU plays an A100.
+
+Its matmul and convolution round their operands to TF32 when torch's real switches allow that.
+FAKE_LEAK names operators that do so regardless, as a faulty library would.
+"""
+
+import os
+import sys
+import types
+
+
+def install():
+    import torch
+    from torch.overrides import TorchFunctionMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    major, minor = map(int, os.environ.get("FAKE_CAPABILITY", "8.0").split("."))
+    properties = types.SimpleNamespace(
+        name=os.environ["FAKE_GPUS"], major=major, minor=minor, multi_processor_count=108
+    )
+    state = {"poisoned": False}
+
+    def synchronize():
+        if state["poisoned"]:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    torch.cuda.poison = lambda: state.update(poisoned=True)
+    torch.cuda.synchronize = synchronize
+    torch.cuda.is_available = lambda: True
+    torch.cuda.init = torch.cuda.empty_cache = torch.cuda._lazy_init = lambda: None
+    torch.cuda.manual_seed_all = lambda seed: None
+    torch.cuda.device_count = lambda: 1
+    torch.cuda.get_device_properties = lambda index: properties
+    torch.cuda.get_device_capability = lambda index: (major, minor)
+    torch.cuda.get_arch_list = lambda: ["sm_70", "sm_80", "sm_90"]
+    torch.cuda.nccl.version = lambda: (2, 29, 3)
+    torch.backends.cudnn.version = lambda: int(os.environ.get("FAKE_CUDNN", 91002))
+    torch.version.cuda = "12.6"
+
+    def on_cpu(value):
+        return torch.device("cpu") if isinstance(value, torch.device) and value.type == "cuda" else value
+
+    class Device(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*map(on_cpu, args), **{name: on_cpu(v) for name, v in (kwargs or {}).items()})
+
+    def tf32(value):
+        if not isinstance(value, torch.Tensor) or value.dtype != torch.float32 or value.dim() < 2:
+            return value
+        return ((value.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+    class TensorCores(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            name = func.overloadpacket.__name__
+            allowed = name in ("mm", "bmm", "addmm", "baddbmm") and torch.backends.cuda.matmul.allow_tf32
+            if name.startswith("convolution"):
+                allowed, name = torch.backends.cudnn.allow_tf32, f"conv{args[0].dim() - 2}d"
+            if allowed or name in os.environ.get("FAKE_LEAK", "").split():
+                args = map(tf32, args)
+            return func(*args, **(kwargs or {}))
+
+        @classmethod
+        def _should_skip_dynamo(cls):
+            return False
+
+    Device().__enter__()
+    TensorCores().__enter__()
+
+
+if os.environ.get("CUDA_VISIBLE_DEVICES") and sys.orig_argv[1].endswith("main.py"):
+    install()

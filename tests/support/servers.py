@@ -1,0 +1,216 @@
+"""Real servers, each with its state in a folder of its own, on loopback or a unix socket."""
+
+import contextlib
+import http.server
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+import pytest
+from filelock import FileLock
+
+from support.workspace import wait_until
+
+# What is slow to make is kept between runs.
+CACHE = platformdirs.user_cache_path("goldmatrix-tests")
+
+
+def missing(reason):
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def program(name, source):
+    return shutil.which(name) or missing(f"{name} is not on PATH ({source})")
+
+
+def cached(name, make):
+    """The folder that ``make`` filled, now or in an earlier run."""
+    folder, done = CACHE / name, CACHE / f"{name}.done"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / f"{name}.lock"):
+        if not (done.exists() and folder.exists()):
+            shutil.rmtree(folder, ignore_errors=True)
+            make(folder)
+            done.touch()
+    return folder
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _answers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=2):
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def _daemon(command, log, is_ready, **environment):
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=file, stderr=file, env=os.environ | environment
+        )
+    try:
+        wait_until(lambda: process.poll() is not None or is_ready())
+        if process.poll() is not None:
+            missing(f"the server can't start here: {log.read_text()[-500:]}")
+        yield
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+@dataclass
+class Bucket:
+    client: object
+    name: str
+
+    @property
+    def url(self):
+        return f"s3://{self.name}/goldens"
+
+    def keys(self):
+        return [item["Key"] for item in self.client.list_objects_v2(Bucket=self.name).get("Contents", [])]
+
+    def allow_anonymous_reads(self):
+        rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject"}
+        policy = {"Version": "2012-10-17", "Statement": [rule | {"Resource": f"arn:aws:s3:::{self.name}/*"}]}
+        self.client.put_bucket_policy(Bucket=self.name, Policy=json.dumps(policy))
+
+
+@dataclass
+class Minio:
+    endpoint: str
+    user: str
+    password: str
+
+    @property
+    def environment(self):
+        keys = {"AWS_ACCESS_KEY_ID": self.user, "AWS_SECRET_ACCESS_KEY": self.password}
+        return {"AWS_ENDPOINT_URL": self.endpoint, **keys}
+
+    def new_bucket(self):
+        import boto3
+
+        keys = {"aws_access_key_id": self.user, "aws_secret_access_key": self.password}
+        bucket = Bucket(
+            boto3.client("s3", endpoint_url=self.endpoint, **keys), f"test-{secrets.token_hex(6)}"
+        )
+        bucket.client.create_bucket(Bucket=bucket.name)
+        return bucket
+
+
+@contextlib.contextmanager
+def minio(folder):
+    address = f"127.0.0.1:{free_port()}"
+    server = Minio(f"http://{address}", f"user{secrets.token_hex(6)}", secrets.token_hex(16))
+    command = [program("minio", "conda-forge's minio-server"), "server", "--address", address]
+    with _daemon(
+        [*command, "--certs-dir", folder / "certs", folder / "data"],
+        folder / "log",
+        lambda: _answers(f"{server.endpoint}/minio/health/cluster"),
+        MINIO_ROOT_USER=server.user,
+        MINIO_ROOT_PASSWORD=server.password,
+        MINIO_UPDATE="off",
+        MINIO_BROWSER="off",
+        MINIO_CALLHOME_ENABLE="off",
+    ):
+        yield server
+
+
+@dataclass
+class Engine:
+    client: object
+    address: str
+    registry: str
+    base: str
+
+
+def _base_archive():
+    def make(folder):
+        packages = "--include=python3,python3-pip"
+        debootstrap = program("debootstrap", "Debian's debootstrap")
+        call("unshare", "-m", debootstrap, "--variant=minbase", packages, "bookworm", folder / "root")
+        call("tar", "-cf", folder / "base.tar", "--exclude=./var/cache/apt", "-C", folder / "root", ".")
+        shutil.rmtree(folder / "root")
+
+    return cached("base-image", make) / "base.tar"
+
+
+@contextlib.contextmanager
+def docker_engine():
+    """An engine of our own that leaves the machine's network alone, and a registry for every image's name."""
+    import docker
+
+    if os.geteuid():
+        missing("starting a Docker engine needs root")
+    dockerd, registry = (
+        program("dockerd", "Debian's docker.io"),
+        program("docker-registry", "Debian's package"),
+    )
+    with contextlib.ExitStack() as stack:
+        # Not under tmp_path: the path of a socket must be short.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gm-")))
+        host, address = f"127.0.0.1:{free_port()}", f"unix://{folder}/d.sock"
+        config = {"version": 0.1, "storage": {"filesystem": {"rootdirectory": f"{folder}/registry"}}}
+        (folder / "registry.yml").write_text(json.dumps(config | {"http": {"addr": host}}))
+        serve = [registry, "serve", folder / "registry.yml"]
+        stack.enter_context(_daemon(serve, folder / "registry.log", lambda: _answers(f"http://{host}/v2/")))
+
+        (folder / "daemon.json").write_text("{}")
+        command = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs tmpfs /run && exec "$@"', "-", dockerd]
+        command += ["-H", address, "--config-file", folder / "daemon.json", "--data-root", folder / "data"]
+        command += ["--exec-root", "/run/dx", "--pidfile", folder / "pid", "--group", "root"]
+        command += ["--cgroup-parent", "goldmatrix-tests", "--bridge=none"]
+        command += [f"--{name}=false" for name in ("iptables", "ip6tables", "ip-forward", "ip-masq")]
+        log = folder / "dockerd.log"
+        stack.enter_context(_daemon(command, log, lambda: "API listen on" in log.read_text()))
+
+        client = stack.enter_context(contextlib.closing(docker.DockerClient(address, timeout=600)))
+        client.api.import_image_from_file(str(_base_archive()), repository=f"{host}/base", tag="bookworm")
+        yield Engine(client, address, host, f"{host}/base:bookworm")
+
+
+@contextlib.contextmanager
+def faulty_proxy(endpoint, faults):
+    """Passes on anonymous reads, and spoils one for each fault that it takes off the list."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            fault = faults.pop(0) if faults else ""
+            with urllib.request.urlopen(endpoint + self.path) as answer:
+                body = b"" if fault == "busy" else answer.read()
+            self.send_response(503 if fault == "busy" else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write({"cut": body[:100], "flip": body[:-1] + b"?"}.get(fault, body))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,142 @@
+"""Real kernels against the tolerances that are derived for them."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from goldmatrix.protocol import Arithmetic
+from support.bench import Bench
+
+TF32 = Arithmetic(11, 11, True, True)
+
+
+def cut(x, *, truncate):
+    """As a tensor core reads float32."""
+    if x.dtype != torch.float32:
+        return x
+    return ((x.view(torch.int32) + (0 if truncate else 0x1000)) & ~0x1FFF).view(torch.float32)
+
+
+def gradients(t, net, x):
+    net = t.module(net)
+    y = net(x)
+    y = y[0] if isinstance(y, tuple) else y
+    y.backward(t.randn(y.shape))
+    return {"y": y, **{name: p.grad for name, p in net.named_parameters() if "bias" not in name}}
+
+
+def in_place(t):
+    x = t.randn(40, 40)
+    x.t()[::2].mul_(0.1).exp_()
+    return x.addmm_(t.randn(40, 9), t.randn(9, 40))
+
+
+def inference(t):
+    layer = t.module(nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True)).eval()
+    with torch.inference_mode():
+        return layer(t.randn(2, 9, 16))
+
+
+def adam(t):
+    net = t.module(nn.Linear(8, 8))
+    optimiser = torch.optim.Adam(net.parameters(), lr=0.01, foreach=True)
+    for _ in range(3):
+        optimiser.zero_grad()
+        functional.mse_loss(net(t.randn(16, 8)), t.randn(16, 8)).backward()
+        optimiser.step()
+    return net.weight
+
+
+HEALTHY = {
+    "positive product": lambda t: t.rand(8, 5000) @ t.rand(5000, 8),
+    "large product": lambda t: t.randn(700, 96) @ t.randn(96, 700),
+    "one number": lambda t: t.rand(3000) @ t.rand(3000),
+    "scalars": lambda t: (t.randn(999) * 0.1 + 0.3) / 0.7,
+    "mask": lambda t: t.randn(99).masked_fill(torch.ones(99, dtype=t.dtype) * 1.0 != 1, 9).sin(),
+    "cast": lambda t: t.randn(9, 99).float().softmax(-1).to(t.dtype),
+    "convolution": lambda t: gradients(t, nn.Conv2d(8, 8, 3), t.randn(8, 8, 24, 24)),
+    "lstm": lambda t: gradients(t, nn.LSTM(8, 8), t.randn(12, 2, 8)),
+    "resize": lambda t: functional.interpolate(t.randn(1, 1, 9, 9), (14, 13), mode="bilinear"),
+    "fft": lambda t: torch.fft.rfft(t.randn(4, 100).to(torch.promote_types(t.dtype, torch.float32))),
+    "in place": in_place,
+    "inference": inference,
+    "adam": adam,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_honest_float32_passes_and_an_error_of_a_thousandth_fails(name):
+    bench = Bench(HEALTHY[name], "float32")
+    assert bench.verdict() == "new"
+    assert bench.verdict(scaled_by=1.001) == "failed"
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["positive product", "scalars", "cast", "in place", "inference"])
+def test_the_tolerance_follows_the_dtype(name, dtype):
+    bench = Bench(HEALTHY[name], dtype)
+    assert bench.verdict() == "new"
+    wrong = {"float64": 1.0001 if name == "cast" else 1 + 1e-10, "float16": 1.02, "bfloat16": 1.15}[dtype]
+    assert bench.verdict(scaled_by=wrong) == "failed"
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+@pytest.mark.parametrize("inputs", ["random", "positive", "constant"])
+def test_tf32_passes_only_where_it_is_allowed(inputs, truncate):
+    def product(t):
+        draw = {"random": t.randn, "positive": t.rand, "constant": lambda *s: t.tensor(torch.full(s, 0.3))}[
+            inputs
+        ]
+        return cut(draw(32, 256), truncate=truncate) @ cut(draw(256, 32), truncate=truncate)
+
+    assert Bench(product, "float32", TF32).verdict() == "new"
+    assert Bench(product, "float32").verdict() == "failed"
+    assert Bench(product, "float32", TF32._replace(matmul_bits=24)).verdict() == "failed"
+
+
+def test_a_recurrent_layer_follows_the_switch_of_cudnn():
+    def lstm(t):
+        return t.module(nn.LSTM(16, 16))(cut(t.randn(5, 2, 16), truncate=False))[0]
+
+    assert Bench(lstm, "float32", TF32._replace(matmul_bits=24)).verdict() == "new"
+    assert Bench(lstm, "float32").verdict() == "failed"
+
+
+def test_autocast_gets_the_tolerance_of_its_dtype():
+    def mixed(t):
+        with torch.autocast(t.device.type, torch.bfloat16):
+            return t.module(nn.Linear(64, 64))(t.randn(8, 64)).float()
+
+    assert Bench(mixed, "float32").verdict() == "new"
+    assert Bench(mixed, "float32").verdict(scaled_by=1.1) == "failed"
+
+
+def test_cancellation_is_inconclusive():
+    def cancels(t):
+        x = t.randn(99)
+        return (x + 1e7) - 1e7
+
+    assert Bench(cancels, "float32").verdict() == "inconclusive"
+
+
+def test_an_index_may_flip_only_where_rounding_can_flip_it():
+    def best(t):
+        x = t.randn(2000, 64) @ t.randn(64, 10)
+        return x.argmax(1)
+
+    bench = Bench(best, "bfloat16")
+    assert (bench.outputs["output"].data != bench.reference["output"].data).any()
+    assert bench.verdict() == "new"
+    assert bench.verdict(scaled_by=0) == "failed"
+
+
+def test_the_reference_is_safe_from_a_layout_bug():
+    library = torch.library.Library("aten", "IMPL")
+    with pytest.warns(UserWarning, match="verriding"):
+        library.impl("sinc", lambda x: x.sin() * (1 if x.is_contiguous() else 2), "CPU")
+    try:
+        assert Bench(lambda t: t.randn(4, 5).sinc(), "float32").verdict() == "new"
+        assert Bench(lambda t: t.randn(4, 5).t().sinc(), "float32").verdict() == "failed"
+    finally:
+        library._destroy()

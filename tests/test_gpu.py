@@ -1,0 +1,88 @@
+"""GPU cells from plan to verdict. Only nvidia-smi and torch.cuda are stand-ins."""
+
+import json
+import shutil
+
+import pytest
+
+from support.gpus import A100, FAKE_GPU, machine_with
+from support.workspace import MATRIX, PRODUCT, REPOSITORY
+
+CELLS = "{gpu: [a100, t4], torch: 2.13.0, cuda: 12.6, precision: [default, strict, tf32]}"
+
+
+@pytest.fixture
+def node(workspace):
+    workspace.write("matrix.yaml", MATRIX.replace("{cpu: native, torch: 2.13.0}", CELLS))
+    workspace.environment |= machine_with(A100) | {"PYTHONPATH": str(FAKE_GPU)}
+    shutil.copytree(REPOSITORY / "golden", workspace.folder / "golden")
+    workspace.suite(PRODUCT)
+    return workspace
+
+
+def test_the_tf32_tolerance_passes_what_the_strict_one_fails(node):
+    plan = json.loads(node("plan", "--json", "--gpu", "A100").expect(0).text)
+    assert [cell["cudnn"] for cell in plan["cells"]] == ["9.10.2.21"] * 3
+
+    done = node("run", "--gpu", "a100", "--suite", "smoke", FAKE_LEAK="conv3d")
+    done.expect(1, "FAILED smoke::pointwise_conv3d[float32]  a100 · torch 2.13.0 · CUDA 12.6 · strict")
+    done.expect(1, "this looks like TF32, which this cell forbids")
+
+    cells = {cell["target"]: cell for cell in done.results["cells"]}
+    cases = {target: {case["id"]: case for case in cell["cases"]} for target, cell in cells.items()}
+    assert {target: cell["status"] for target, cell in cells.items()} == {
+        "sm80-tf32conv": "passed",
+        "sm80-strict": "failed",
+        "sm80-tf32": "passed",
+    }
+    leaky = "smoke::pointwise_conv3d[float32]"
+    assert [name for name, case in cases["sm80-strict"].items() if case["verdict"] != "new"] == [leaky]
+    assert (
+        cases["sm80-strict"][leaky]["produced"]["digest"] == cases["sm80-tf32"][leaky]["produced"]["digest"]
+    )
+    assert {case["verdict"] for case in cases["sm80-tf32"].values()} == {"new"}
+    assert cells["sm80-tf32"]["fingerprint"]["probe"] == {"matmul": 11, "convolution": 11}
+    assert cells["sm80-tf32conv"]["fingerprint"]["probe"] == {"matmul": 24, "convolution": 11}
+    # The shipped references judged it: the new GPU didn't mark its own work.
+    assert not list(done.folder.glob("cells/*/references"))
+
+
+def test_a_gpu_gets_goldens_of_its_own_and_tf32_hides_no_real_fault(node):
+    node("update-golden", "--precision", "tf32").expect(0, "sm80-tf32  1 added")
+    assert node.entries("sm80-tf32")["mine::product[float32]"]["recorded"]["stack"]["cudnn"] == "9.10.2"
+    assert node("run", "--precision", "tf32").expect(0).verdicts == {"product": "identical"}
+    assert node("run", "--precision", "tf32", PLANTED="1.01").expect(1).verdicts == {"product": "failed"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"FAKE_LEAK": "mm"}, "float32 matmul keeps 11 significand bits, but strict needs 24"),
+        ({"FAKE_CUDNN": "90100"}, "cudnn is 9.1.0, not 9.10.2.21"),
+        ({"PYTHONPATH": ""}, "Torch not compiled with CUDA enabled"),
+        ({"FAKE_DRIVER": "470.82.01"}, "CUDA 12.6 needs driver 525 or later"),
+    ],
+)
+def test_a_stack_that_contradicts_its_cell_runs_no_case(node, fault, message):
+    done = node("run", "--gpu", "a100", "--precision", "strict", **fault).expect(3, message)
+    assert (done.cell["status"], done.cell["cases"]) == ("unrun", [])
+
+
+def test_a_missing_gpu_is_exit_3_and_says_what_would_work(node):
+    done = node("run", "--gpu", "t4").expect(3, f"no t4 here: this machine has {A100}", "can run --gpu a100")
+    assert [cell["status"] for cell in done.results["cells"]] == ["unrun", "unrun"]
+
+
+def test_a_poisoned_context_costs_one_case(node):
+    node.suite("@case\ndef poisons(t):\n    torch.cuda.poison()\n    return t.randn(2)", PRODUCT)
+    done = node("run", "--precision", "strict", "--gpu", "a100").expect(1, "device-side assert")
+    assert done.verdicts == {"poisons": "error", "product": "new"}
+
+
+def test_validate_takes_the_gpu_and_skips_what_it_lacks(node):
+    t4 = machine_with("Tesla T4") | {"FAKE_CAPABILITY": "7.5"}
+    done = node("validate", "--python", node.command[0], "--suite", "smoke", "-k", "::softmax", **t4).expect(
+        0
+    )
+    assert done.cell["target"] == "sm75-strict"
+    assert done.verdicts == {"softmax": "new", "softmax[bfloat16]": "skipped"}

@@ -1,0 +1,166 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from goldmatrix import yamlfile
+from goldmatrix.cell import Target
+from goldmatrix.errors import UsageError
+from goldmatrix.judge import Judge, Policy, decide
+from goldmatrix.protocol import Arithmetic
+from goldmatrix.report import wording
+from goldmatrix.tensors import Tensor
+from support.workspace import REPOSITORY
+
+SHIPPED = yamlfile.load(REPOSITORY / "golden" / "tolerances.yaml", Policy).model
+INF, NAN = math.inf, math.nan
+
+
+def judged(
+    actual, expected, sigma=None, dtype="float32", policy=SHIPPED, target="sm80-strict", against="reference"
+):
+    actual = Tensor.from_values(np.array(actual), dtype)
+    wide = "float64" if dtype.startswith(("float", "bfloat")) else dtype
+    expected = Tensor.from_values(np.array(expected), wide if against == "reference" else dtype)
+    envelope = {}
+    if sigma is not None:
+        envelope["sigma/y"] = Tensor.from_values(np.broadcast_to(sigma, actual.data.shape), "float64")
+        envelope["freedom/y"] = Tensor.from_values(np.array(actual.data.size or 1), "float32")
+    judge = Judge(policy, Target.parse(target), f"mine::f[{dtype}]", dtype, envelope)
+    return judge.compare({"y": actual}, {"y": expected}, against)[0]
+
+
+def policy_of(tmp_path, text):
+    (tmp_path / "tolerances.yaml").write_text(text)
+    return yamlfile.load(tmp_path / "tolerances.yaml", Policy).model.over(SHIPPED)
+
+
+@pytest.mark.parametrize(
+    ("target", "bits"),
+    [
+        ("x86-avx2-strict", (24, 24)),
+        ("sm75-tf32", (24, 24)),
+        ("sm80-strict", (24, 24)),
+        ("sm86-tf32conv", (24, 11)),
+        ("sm80-tf32", (11, 11)),
+        ("sm120-tf32", (11, 11)),
+    ],
+)
+def test_tf32_is_allowed_from_ampere_on(target, bits):
+    on_gpu = target.startswith("sm")
+    assert SHIPPED.arithmetic_of(Target.parse(target)) == Arithmetic(*bits, on_gpu, on_gpu)
+
+
+def test_one_wrong_element_far_into_a_large_output_is_found_and_worded():
+    expected = np.full((700, 300), 0.4166)
+    actual = expected.copy()
+    actual[650, 7] = 0.41712
+    result = judged(actual, expected, sigma=2e-7)
+    assert wording.faults([result]) == (
+        "y: 1 of 210,000 elements past the limit; worst at [650, 7]: 0.41712, reference 0.4166, limit 2e-06"
+    )
+
+
+def test_a_small_error_everywhere_fails_on_its_rms_but_a_lone_one_does_not():
+    many = judged(np.full(10_000, 1.0005), np.ones(10_000), sigma=1e-4)
+    assert (many.fault, many.past) == ("values", 0)
+    assert "the RMS error of 10,000 elements is 1.63 times its limit" in wording.faults([many])
+    assert judged([1.0005], [1.0], sigma=1e-4).fault is None
+
+
+@pytest.mark.parametrize("sigma", [None, 1e-7])
+@pytest.mark.parametrize(
+    ("actual", "expected", "dtype", "fault"),
+    [
+        ([NAN, INF, -INF, 1], [NAN, INF, -INF, 1], "float32", None),
+        ([NAN, 1], [0, 1], "float32", "nonfinite"),
+        ([0, 1], [NAN, 1], "float32", "nonfinite"),
+        ([INF, 1], [-INF, 1], "float32", "nonfinite"),
+        ([INF, 1], [NAN, 1], "float32", "nonfinite"),
+        ([INF, 1], [1e30, 1], "float32", "nonfinite"),
+        ([INF, 1], [1e39, 1], "float32", None),
+        ([-INF, 1], [1e39, 1], "float32", "nonfinite"),
+        ([INF, 1], [70000, 1], "float16", None),
+        ([INF, 1], [60000, 1], "float16", "nonfinite"),
+        ([NAN, 2], [NAN, 1], "float32", "values"),
+        ([INF, 2], [1e60, 1], "float32", "values"),
+        ([0.0], [1e-60], "float32", None),
+        ([-0.0], [0.0], "float32", None),
+        ([], [], "float32", None),
+        ([2**60 + 1], [2**60], "int64", "values"),
+        ([True], [False], "bool", "values"),
+        ([[1.0]], [1.0], "float32", "shape"),
+    ],
+)
+def test_special_values(actual, expected, dtype, fault, sigma):
+    assert judged(actual, expected, sigma, dtype).fault == fault
+
+
+def test_dtypes_and_names_must_match_the_golden():
+    single, double = (Tensor.from_values(np.ones(1), dtype) for dtype in ("float32", "float64"))
+    judge = Judge(SHIPPED, Target.parse("sm80-strict"), "mine::f[float32]", "float32", {})
+    found = judge.compare({"a": single, "b": single}, {"a": double, "c": single}, "golden")
+    assert [(c.output, c.fault) for c in found] == [("a", "dtype"), ("b", "extra"), ("c", "missing")]
+
+
+def test_a_limit_as_large_as_the_output_proves_little():
+    assert decide([judged([1.1] * 99, [1.0] * 99, sigma=0.1)], []) == "inconclusive"
+    assert decide([judged([1.0] * 99, [1.0] * 99, sigma=0.01)], []) == "new"
+    assert decide([judged([0.0] * 99, [0.0] * 99, sigma=0)], []) == "new"
+    assert decide([judged([5, 6], [1, 2], sigma=INF, dtype="int64")], []) == "inconclusive"
+
+
+def test_only_outdated_evidence_makes_a_failure_stale():
+    golden, reference = (judged([2.0], [1.0], against=against) for against in ("golden", "reference"))
+    assert decide([golden, reference], ["golden", "reference"]) == "stale"
+    assert decide([golden, reference], ["golden"]) == "failed"
+
+
+@given(st.integers(-900, 900), st.floats(0, 30))
+def test_a_verdict_does_not_depend_on_the_scale(exponent, sigmas):
+    def margin(scale):
+        return judged(
+            np.array([1, 2 + sigmas * 1e-6]) * scale, np.array([1, 2]) * scale, 1e-6 * scale, "float64"
+        ).margin
+
+    assert margin(2.0**exponent) == pytest.approx(margin(1.0), abs=1e-9)
+
+
+def test_without_an_envelope_the_fixed_rule_follows_the_arithmetic():
+    assert judged([1.001], [1.0]).fault == "values"
+    assert judged([1.001], [1.0], target="sm80-tf32").fault is None
+    assert judged([1.001], [1.0]).tolerance == "fixed"
+
+
+def test_overrides(tmp_path):
+    policy = policy_of(
+        tmp_path,
+        """
+overrides:
+  - {architecture: sm80+, case: "mine::f[float32*", rtol: 1e-2}
+  - {architecture: sm90, case: mine::f, output: y, ulp: 2}
+  - {case: mine::other, atol: 9}
+""",
+    )
+    assert judged([1.005], [1.0], 1e-7, policy=policy).fault is None
+    assert judged([1.005], [1.0], 1e-7, policy=policy, target="sm70-strict").fault == "values"
+    assert judged([1 + 2 * 2**-23], [1.0], 1, policy=policy, target="sm90-strict").fault is None
+    assert judged([1 + 3 * 2**-23], [1.0], 1, policy=policy, target="sm90-strict").fault == "values"
+    assert judged([1001], [1000], dtype="int64", policy=policy).fault == "values"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("overrides:\n  - {case: a::b}", ":2: this override sets no limit"),
+        ("overrides:\n  - {rtol: -1}", ":2: rtol: expected greater than or equal to 0"),
+        ("overrides:\n  - {rtol: nan}", ":2: rtol: expected a finite number"),
+        ("overrides:\n  - {rtol: 1, architecture: a100}", ":2: 'a100' is no architecture"),
+        ("arithmetic:\n  - {matmul_bit: 11}", "Did you mean 'matmul_bits'"),
+    ],
+)
+def test_a_bad_policy(tmp_path, text, message):
+    with pytest.raises(UsageError, match=message):
+        policy_of(tmp_path, text)
