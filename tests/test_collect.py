@@ -69,6 +69,11 @@ def test_what_counts_as_an_edit_of_a_case(load, old, new, counts):
     assert (load(SUITE)[0].source != load(SUITE.replace(old, new), "utf-8-sig")[0].source) is counts
 
 
+def test_a_function_that_is_a_parameter_is_part_of_the_source(load):
+    suite = "def op(x):\n    return x\n@case(params={'f': [op]})\ndef uses(t, f): ..."
+    assert load(suite)[0].source != load(suite.replace("return x", "return -x"))[0].source
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -79,7 +84,9 @@ def test_what_counts_as_an_edit_of_a_case(load, old, new, counts):
         ("@case(params={'n': [object()]})\ndef f(t, n): ...", "no short, stable name"),
         ("@case(params={'a': range(999), 'b': range(999)})\ndef f(t, a, b): ...", "the limit is 100,000"),
         ("@case(['float32'])\ndef f(t): ...", "keywords only"),
-        ("@case\ndef f(t): ...\n@case\ndef f(t): ...", ":6: the case f is defined twice"),
+        ("@case\ndef f(t): ...\n@case\ndef f(t): ...", ":3: the case f would never run"),
+        ("class A:\n    @case\n    def f(t): ...", ":4: the case f would never run"),
+        ("@case(ranks=0)\ndef f(t): ...", "ranks must be from 1 to 64"),
     ],
 )
 def test_a_case_that_cant_work_is_refused(load, text, message):

@@ -59,6 +59,11 @@ HEALTHY = {
     "lstm": lambda t: gradients(t, nn.LSTM(8, 8), t.randn(12, 2, 8)),
     "resize": lambda t: functional.interpolate(t.randn(1, 1, 9, 9), (14, 13), mode="bilinear"),
     "fft": lambda t: torch.fft.rfft(t.randn(4, 100).to(torch.promote_types(t.dtype, torch.float32))),
+    "matrix exponential": lambda t: torch.matrix_exp(t.randn(32, 32, std=0.25)),
+    "distances": lambda t: torch.cdist(*[t.randn(64, 16)] * 2),
+    "spectral norm": lambda t: t.module(nn.utils.spectral_norm(nn.Linear(8, 8)))(t.randn(4, 8)),
+    "tail of gelu": lambda t: functional.gelu(t.randn(999, std=5)),
+    "confident softmax": lambda t: t.randn(99, 3, std=30).log_softmax(1),
     "in place": in_place,
     "inference": inference,
     "adam": adam,
@@ -140,3 +145,38 @@ def test_the_reference_is_safe_from_a_layout_bug():
         assert Bench(lambda t: t.randn(4, 5).t().sinc(), "float32").verdict() == "failed"
     finally:
         library._destroy()
+
+
+@pytest.mark.parametrize("norm", [lambda x: x, lambda x: functional.layer_norm(x, (8,))])
+def test_a_mask_s_huge_values_hide_no_error_in_the_others(norm):
+    def scores(t):
+        y = norm(t.randn(32, 8)) @ t.randn(8, 32) * (1.001 if planted and t.dtype == torch.float32 else 1)
+        return y + torch.full((32, 32), -1e9, dtype=t.dtype).triu(1)
+
+    for planted in (False, True):
+        assert Bench(scores, "float32").verdict() == ("failed" if planted else "new")
+
+
+def test_a_wrong_tiny_value_is_seen_beside_large_ones():
+    def powers(t):
+        y = t.rand(999, low=-20, high=20).exp()
+        return y.masked_fill(y < 1e-8, 0) if t.dtype == torch.float32 else y
+
+    assert Bench(powers, "float32").verdict() == "failed"
+
+
+def test_a_result_that_is_wrongly_narrow_fails():
+    def narrowed(t):
+        y = t.randn(8, 8) @ t.randn(8, 8)
+        return y.bfloat16() if t.dtype == torch.float32 else y
+
+    assert Bench(narrowed, "float32").verdict() == "failed"
+
+
+def test_what_a_bfloat16_case_computes_in_float32_keeps_its_precision():
+    def rotary(t):
+        angles = torch.arange(2048.0)[:, None] * 10_000 ** -torch.linspace(0, 1, 4)
+        return t.randn(2048, 4) * angles.cos().to(t.dtype)
+
+    bench = Bench(rotary, "bfloat16")
+    assert (bench.verdict(), bench.verdict(scaled_by=1.05)) == ("new", "failed")

@@ -164,3 +164,7 @@ overrides:
 def test_a_bad_policy(tmp_path, text, message):
     with pytest.raises(UsageError, match=message):
         policy_of(tmp_path, text)
+
+
+def test_a_mask_does_not_widen_the_fixed_rule():
+    assert judged([-1e9, -1e9, 1, 0], [-1e9, -1e9, 1, 1]).fault == "values"

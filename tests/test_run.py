@@ -165,8 +165,8 @@ def test_known_issues_cover_only_what_they_name(workspace):
         ("def f(:", [], 2, "mine.py:8: not valid Python"),
         ("undefined_name", [], 2, "mine.py:8: NameError"),
         ("import absent_package" + PRODUCT, [], 3, "No module named 'absent_package'"),
-        ("@case\ndef f(t):\n    skip('no')", [], 3, "this cell proves nothing"),
-        ("@case(reference=None)\ndef f(t):\n    return t.randn(1)", [], 3, "this cell proves nothing"),
+        ("@case\ndef f(t):\n    skip('no')", [], 3, "so that proves nothing"),
+        ("@case(reference=None)\ndef f(t):\n    return t.randn(1)", [], 3, "so that proves nothing"),
     ],
     ids=lambda value: str(value)[-25:],
 )
@@ -212,6 +212,7 @@ def test_an_interrupt_keeps_the_results_so_far_and_leaves_no_process(workspace, 
 def test_out_takes_an_earlier_run_s_folder_but_not_a_user_s_files(workspace):
     workspace.suite(PRODUCT)
     precious = workspace.write("mine/cells/data.txt", "precious")
+    workspace.write("mine/results.json", '{"format": 1, "accuracy": 0.9}')
     workspace("run", "--out", "mine").expect(2, "would be lost")
     assert precious.read_text() == "precious"
     for _ in range(2):
@@ -232,3 +233,35 @@ def test_the_controller_never_imports_torch_and_the_worker_gets_none_of_its_pack
     imported = {line.rpartition("|")[2].strip() for line in workspace("run").expect(0).text.splitlines()}
     assert "goldmatrix.workflow.run" in imported
     assert not imported & {"torch", "boto3"}
+
+
+def test_a_suite_that_proves_nothing_is_not_carried_by_another(workspace):
+    workspace.suite(PRODUCT)
+    workspace.suite("@case\ndef f(t):\n    skip('no')", name="idle")
+    workspace("run", "--suite", "mine,idle").expect(3, "every selected case of idle was skipped")
+
+
+def test_suites_cant_be_judged_on_each_other_s_helpers(workspace):
+    for name in "ab":
+        workspace.write(f"{name}/{name}.py", "import model")
+        workspace.write(f"{name}/model.py", "")
+    workspace("run", "--suite", "a/a.py", "--suite", "b/b.py").expect(2, "are 'import model'. Rename one.")
+
+
+def test_habits_of_pytorch_users(workspace):
+    workspace.suite(
+        """
+        torch.backends.disable_global_flags()  # as importing PyTorch's test helpers does
+
+        @case
+        def seeds_torch(t):
+            torch.manual_seed(0)
+            return torch.randn(64, dtype=t.dtype)
+
+        @case
+        def ends_in_numpy(t):
+            return t.randn(9, 300).numpy() @ t.randn(300, 9).numpy()
+        """
+    )
+    done = workspace("run").expect(1, "it draws from torch's generator", "fixed tolerance")
+    assert done.verdicts == {"seeds_torch": "error", "ends_in_numpy": "new"}

@@ -122,7 +122,7 @@ def test_a_passing_fault_is_retried(s3, minio, monkeypatch, faults):
 
 
 @pytest.mark.parametrize(
-    "location", ["s3://user:hunter2@host/bucket", "https://user:hunter2@host/x", "s3://"]
+    "location", ["s3://user:hunter2@host/bucket", "https://user:hunter2@host/x", "s3://", "s3:/bucket"]
 )
 def test_a_bad_location_is_refused_without_repeating_it(tmp_path, location):
     with pytest.raises(UsageError, match="s3://BUCKET/PREFIX") as caught:
@@ -149,7 +149,7 @@ def entries(lock):
 
 
 def test_a_lock_is_a_sorted_line_for_each_case_however_it_was_saved(lock):
-    header, *lines, _ = lock.read_text().split("\n")
+    header, *lines = lock.read_text().split("\n\n")
     assert (header, [json.loads(line)["case"][:7] for line in lines]) == (
         '{"goldmatrix_lock":1}',
         ["mine::a", "mine::b"],
@@ -170,15 +170,23 @@ def test_a_later_release_s_fields_survive_a_rewrite(lock):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text[:-20], ":3: Invalid JSON"),
+        (lambda text: text[:-20], ":5: Invalid JSON"),
         (lambda text: "", ":1: not the header of a lock"),
         (lambda text: text.replace(":1}", ":2}"), ":1: this goldmatrix reads format 1, not 2"),
-        (lambda text: text.replace("b" * 64, "../../etc/passwd"), ":2: tensors.pack"),
-        (lambda text: text + "<<<<<<< HEAD\n", ":4: a merge conflict"),
-        (lambda text: text + text.split("\n")[1].replace("1:0", "1:1"), ":4: a second line for mine::a"),
+        (lambda text: text.replace("b" * 64, "../../etc/passwd"), ":3: tensors.pack"),
+        (lambda text: text + "<<<<<<< HEAD\n", ":6: a merge conflict"),
+        (lambda text: text + text.split("\n")[2].replace("1:0", "1:1"), ":6: a second line for mine::a"),
     ],
 )
 def test_a_damaged_lock_is_an_error_and_never_an_empty_one(lock, damage, message):
     lock.write_text(damage(lock.read_text()))
     with pytest.raises(UsageError, match=message):
         entries(lock)
+
+
+def test_branches_that_change_neighbouring_cases_merge(lock, tmp_path):
+    before, a, after = lock.read_text().partition("1:0")
+    (tmp_path / "ours").write_text(f"{before}1:1{after}")
+    (tmp_path / "theirs").write_text(before + a + after.replace("1:0", "1:2"))
+    lock.write_text(servers.call("git", "merge-file", "-p", tmp_path / "ours", lock, tmp_path / "theirs"))
+    assert [entry.inputs for entry in entries(lock).values()] == ["1:1", "1:2"]

@@ -170,3 +170,35 @@ def test_outputs_that_changed_since_their_run_are_not_recorded(workspace, origin
         path.write_bytes(path.read_bytes()[:-1] + b"?")
     workspace("update-golden", "--from", run).expect(3, "has changed since the run")
     assert workspace.locks() == {}
+
+
+def test_a_known_wrong_output_never_replaces_a_good_golden(workspace):
+    workspace.suite(PRODUCT.replace("@case", "@case(reference=None)"))
+    workspace("update-golden").expect(0)
+    before = workspace.locks()
+    workspace.write(
+        "golden/known-issues.yaml", "issues: [{case: mine::product, kind: values, reason: a bug}]"
+    )
+    workspace("update-golden", "--reason", "something else", PLANTED="2").expect(0, "1 known")
+    assert workspace.locks() == before
+
+
+def test_a_known_issue_can_be_edited(recorded):
+    recorded.write("golden/known-issues.yaml", "issues: [{case: mine::other, kind: values, reason: a bug}]")
+    recorded.suite(PRODUCT, OTHER.replace("9).exp()", "10) * (t.dtype == torch.float64)"))
+    recorded("update-golden", "--reason", "edited").expect(0, "1 unchanged, 1 known")
+    assert recorded("run").expect(0).verdicts == {"product": "identical", "other": "known"}
+
+
+def test_a_formula_that_is_added_judges_recorded_bits_too(recorded):
+    recorded.suite(PRODUCT, OTHER.replace("@case", "@case(reference=lambda t: t.randn(9).tanh())"))
+    done = recorded("run").expect(1, "the reference has changed since")
+    assert done.verdicts == {"product": "identical", "other": "failed"}
+
+
+def test_a_reference_that_another_target_replaced_judges_recorded_bits_too(recorded):
+    (own,) = recorded.folder.glob("golden/*-strict")
+    shutil.move(own, recorded.folder / "aside")
+    recorded("update-golden", "--new-reference", "--reason", "doubled", PLANTED="2").expect(0)
+    shutil.copytree(recorded.folder / "aside", own, dirs_exist_ok=True)
+    assert recorded("run").expect(1).verdicts == {"product": "failed", "other": "identical"}

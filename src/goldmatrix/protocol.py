@@ -80,13 +80,15 @@ class Started:
 @dataclass(frozen=True)
 class Outcome:
     case: str
-    # ok, skipped, no-kernel or raised; the controller adds crash and timeout
+    # ok, skipped, no-kernel, invariant, raised, crash or timeout
     status: str
     seconds: float
     message: str = ""
     digest: str = ""
     inputs: str = ""
     envelopes: dict[str, str] = field(default_factory=dict)  # Arithmetic.key: digest
+    figures: dict[str, float | str] = field(default_factory=dict)
+    invariants: int = 0  # how many were checked
 
 
 Event = Union[Ready, Refused, Started, Outcome]

@@ -14,7 +14,7 @@ FILE_NAME = "results.json"
 TENSORS_FOLDER = "tensors"
 
 Verdict = Literal["identical", "close", "new", "inconclusive", "stale", "failed", "known", "error", "skipped"]
-Evidence = Literal["golden", "reference"]
+Evidence = Literal["golden", "reference", "invariants"]
 Fault = Literal["values", "nonfinite", "shape", "dtype", "missing", "extra"]
 
 
@@ -39,6 +39,7 @@ class Comparison(_Record):
     tolerance: Literal["derived", "fixed", "override", "exact"] = "exact"
     margin: float = 0.0  # error over limit: past 1 is a failure
     rms_margin: float = 0.0
+    noise: float = 0.0  # the RMS of honest rounding, as a share of the output's RMS
     elements: int = 0
     past: int = 0
     worst: Element | None = None
@@ -61,6 +62,7 @@ class Produced(_Record):
     source: str
     dtype: str
     has_reference: bool
+    invariants: int = 0
     reference: ComputedReference | None = None
     reference_fault: str = ""
 
@@ -70,10 +72,11 @@ class CaseResult(_Record):
     verdict: Verdict
     reason: str = ""
     seconds: float = 0.0
-    ended: str = ""  # if it gave no outputs: raised, crash or timeout
+    ended: str = ""  # if it gave no outputs: invariant, raised, crash or timeout
     evidence: list[Evidence] = []
     has_golden: bool = False
     comparisons: list[Comparison] = []
+    figures: dict[str, float | str] = {}  # measured by the case, and not judged
     notes: list[str] = []
     changed: dict[str, tuple[str, str]] = {}  # since the golden: before and now
     produced: Produced | None = None

@@ -115,7 +115,9 @@ class Document(Generic[Model]):
 
 def load(path: Path, model: type[Model]) -> Document[Model]:
     reader = _Reader(path)
-    data = reader.read(read_text(path, MOST_BYTES))
+    data = reader.read(
+        read_text(path, MOST_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+    )  # as pasted from a page
     try:
         return Document(path, model.model_validate({} if data is None else data), reader.lines)
     except ValidationError as error:

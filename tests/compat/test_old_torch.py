@@ -1,5 +1,7 @@
 """A real torch 1.7.1 on Python 3.8, against the shipped goldens, which 2.13.0 recorded."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -58,3 +60,23 @@ def test_a_cuda_build_that_cant_use_the_gpu_never_passes_on_the_cpu(workspace, p
     workspace.environment |= machine_with(A100)
     workspace("validate", "--python", python).expect(3, "built for CUDA, but can't use this machine's GPU")
     workspace("validate", "--python", python, "--gpu", "a100").expect(3, "Found no NVIDIA driver")
+
+
+def test_an_old_release_never_sets_a_reference_that_a_newer_one_can(workspace, python):
+    workspace.write(
+        "matrix.yaml",
+        f"""
+        suites: mine
+        matrix: [{{cpu: generic, torch: 1.7.1}}, {{cpu: native, torch: 2.13.0}}]
+        runners: {{old: {{cpu: generic, python: "{python}"}}, new: {{python: "{sys.executable}"}}}}
+        """,
+    )
+    same_size = "@case\ndef same_size(t):\n    return interpolate(t.randn(3, 2, 5, 5), 5, mode='bicubic')"
+    workspace.suite("from torch.nn.functional import interpolate", same_size, PRODUCT)
+    workspace("update-golden").expect(1, "REFUSED mine::same_size[float32]  x86-generic-strict")
+    before = workspace.entries("reference")["mine::product[float32]"]
+
+    workspace.suite(PRODUCT.replace("planted()", "(planted())"))
+    workspace("update-golden", "--cpu", "generic").expect(0, "1 unchanged")
+    after = workspace.entries("reference")["mine::product[float32]"]
+    assert after == before | {"source": after["source"]} != before

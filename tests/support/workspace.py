@@ -117,7 +117,7 @@ class Workspace:
 
     def entries(self, folder="*-strict", suite="mine"):
         (path,) = (self.folder / "golden").glob(f"{folder}/{suite}.lock")
-        return {entry["case"]: entry for entry in map(json.loads, path.read_text().splitlines()[1:])}
+        return {entry["case"]: entry for entry in map(json.loads, path.read_text().split("\n\n")[1:])}
 
     def copy_of(self, other):
         shutil.copytree(other.folder, self.folder, dirs_exist_ok=True, symlinks=True)

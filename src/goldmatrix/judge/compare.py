@@ -56,6 +56,7 @@ def compare(
 
     result.rms_margin = margins.value / tolerance.rms_share
     result.margin = max(result.margin, result.rms_margin)
+    result.noise = limit_sizes.value * tolerance.sigma_share / sizes.value if sizes.value else 0.0
     if result.margin > 1:
         result.fault = "nonfinite" if misplaced else "values"
     elif tolerance.name != "override":

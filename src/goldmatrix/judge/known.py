@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Annotated, NamedTuple, get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from goldmatrix.cell import CPUS, PRECISIONS, VERSION_AXES, names_gpu, numbers, version_matches
 from goldmatrix.judge.patterns import matches, matches_case
 from goldmatrix.results import Fault
 from goldmatrix.yamlfile import Many, Section, Words, format_up_to, one_of
 
-KINDS = (*get_args(Fault), "raised", "crash", "timeout")
+KINDS = (*get_args(Fault), "invariant", "raised", "crash", "timeout")
 
 
 class Failure(NamedTuple):
@@ -39,6 +39,13 @@ def _versions(text: str) -> str:
             f"'{text}' is no version. Write one such as 2.13, or a range such as '>=2.1,<2.4'."
         ) from None
     return text
+
+
+def _day(given: object) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(str(given)[:10])
+    except ValueError:
+        raise ValueError(f"'{given}' is no date. Write it as YYYY-MM-DD.") from None
 
 
 Versions = Many[Annotated[str, AfterValidator(_versions)]]
@@ -83,7 +90,7 @@ class KnownIssue(Section):
     output: Many[str] = ()
     message: str = ""
     cell: Where = Field(default_factory=Where)
-    expires: datetime.date = datetime.date.max
+    expires: Annotated[datetime.date, BeforeValidator(_day)] = datetime.date.max
 
     def names(self, case_id: str) -> bool:
         return matches_case(self.case, case_id)

@@ -1,6 +1,7 @@
 """The limit of each element of one output."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -23,6 +24,10 @@ class Tolerance(Protocol):
     def rms_share(self) -> float:
         """The RMS of the errors may reach this share of their limits."""
 
+    @property
+    def sigma_share(self) -> float:
+        """The standard deviation of honest rounding, as a share of the limit; zero if unknown."""
+
     def limits(self, expected: "Array", start: int) -> "Array":
         """For the flat slice of the output that begins at ``start``. ``expected`` is finite."""
 
@@ -34,6 +39,7 @@ class Derived:
     sigma: Tensor
     freedom: float
     dtype: str
+    case_dtype: str
     factors: Limits
     spread: float  # two honest results lie further apart than one lies from the truth
 
@@ -47,15 +53,21 @@ class Derived:
         share = min(1.0, self.factors.rms / self.factors.element)
         return share + (1 - share) / math.sqrt(self.freedom)
 
+    @property
+    def sigma_share(self) -> float:
+        return 1 / (self.factors.element * self.spread)
+
     def limits(self, expected: "Array", start: int) -> "Array":
         sigma = self.sigma.values(start, start + len(expected))
         if self.dtype not in FLOATS:
             return np.where(np.isinf(sigma), np.inf, 0.0)
-        form = FLOATS[self.dtype]
+        # The case's dtype, or a result that is wrongly narrow would excuse itself. Casts are in sigma.
+        dtype = self.case_dtype if self.case_dtype in FLOATS else self.dtype
+        form = FLOATS[dtype]
         last_rounding = form.roundoff / 2 * np.maximum(np.abs(expected), form.smallest_normal)
         limits: Array = np.hypot(sigma, last_rounding) * (self.factors.element * self.spread)
         # Hardware may flush subnormals to zero, but not those of float16.
-        return limits if self.dtype == "float16" else limits + form.smallest_normal / self.rms_share
+        return limits if dtype == "float16" else limits + form.smallest_normal / self.rms_share
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,7 @@ class Fixed:
     scale: float  # the RMS of the expected output
     name: Literal["fixed", "override", "exact"]
     rms_share: float = 1.0
+    sigma_share: float = 0.0
 
     def limits(self, expected: "Array", start: int) -> "Array":
         size = np.abs(expected)
@@ -96,9 +109,21 @@ class Rms:
 
 
 def rms_of(tensor: Tensor, dtype: str) -> float:
-    """Over the elements that are finite in ``dtype``."""
+    """Without the elements that overflow ``dtype``, or that dwarf the rest as a mask's -1e9 does."""
+
+    def sizes() -> Iterator["Array"]:
+        for start in range(0, tensor.data.size, CHUNK):
+            values = np.abs(tensor.values(start, start + CHUNK).astype(np.float64, copy=False))
+            yield values[values <= FLOATS.get(dtype, FLOATS["float64"]).largest]
+
+    bias = 1100  # makes every exponent an index
+    counts = np.zeros(2 * bias, np.int64)
+    for values in sizes():
+        counts += np.bincount(np.frexp(values[values > 0])[1] + bias, minlength=len(counts))
+    lower_quartile = int(np.searchsorted(counts.cumsum(), counts.sum() / 4)) - bias
+    # A quarter of tiny values, as in an activation's tail, must not cut off the ordinary ones.
+    ceiling = math.ldexp(1, min(1023, max(lower_quartile, 0) + 20))
     rms = Rms()
-    for start in range(0, tensor.data.size, CHUNK):
-        values = tensor.values(start, start + CHUNK).astype(np.float64, copy=False)
-        rms.add(values[np.abs(values) <= FLOATS.get(dtype, FLOATS["float64"]).largest])
+    for values in sizes():
+        rms.add(values[values <= ceiling])
     return rms.value

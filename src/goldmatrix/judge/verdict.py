@@ -48,7 +48,7 @@ class Judge:
         if sigma is not None and sigma.data.shape == actual.data.shape:
             freedom = float(self.envelope[f"freedom/{name}"].data)
             spread = math.sqrt(2) if against == "golden" else 1.0
-            return Derived(sigma, freedom, actual.dtype, self.policy.limits, spread)
+            return Derived(sigma, freedom, actual.dtype, self.dtype, self.policy.limits, spread)
         if actual.dtype not in FLOATS:
             return Fixed(Rule(), actual.dtype, 0.0, "exact")
         rule = self.policy.fixed_for(self.target, self.dtype, actual.dtype)

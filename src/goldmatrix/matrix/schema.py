@@ -126,11 +126,12 @@ class ReleaseFacts(Section):
 
 
 class Images(Section):
+    # Bookworm, since a newer C library refuses the executable stack that torch 1.12 to 2.3 asks for.
     registry: Image = ""
     """Where built images are looked for before one is built."""
-    base: Image = "python:{python}-slim"
+    base: Image = "python:{python}-slim-bookworm"
     """The base image of CPU cells. It needs python3 and pip."""
-    gpu_base: Image = "python:{python}-slim"
+    gpu_base: Image = "python:{python}-slim-bookworm"
     """The base image of GPU cells. The wheels bring their own CUDA libraries."""
     wheels: str = ""
     """Install from this folder of wheels, with no index."""

@@ -1,10 +1,11 @@
 """Sentences for what the judge found."""
 
+import math
 import re
 import shlex
 from collections.abc import Sequence
 
-from goldmatrix.results import CaseResult, CellResult, Comparison, Element, Results
+from goldmatrix.results import CaseResult, CellResult, Comparison, Element, Results, Verdict
 
 _TITLES = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL", "blas": "BLAS", "onednn": "oneDNN", "gpu": "GPU"}
 _MOST_OUTPUTS = 6
@@ -61,16 +62,37 @@ def _apart(element: Element) -> tuple[str, str]:
     return f"{a:.{digits}g}", f"{b:.{digits}g}"
 
 
-def agreement(comparisons: Sequence[Comparison]) -> str:
+def reason(verdict: Verdict, comparisons: Sequence[Comparison]) -> str:
+    if verdict == "failed":
+        return faults(comparisons)
+    if verdict == "stale":
+        return f"it was edited, and no longer gives what was recorded\n{faults(comparisons)}"
+    if verdict == "inconclusive":
+        names = list(
+            dict.fromkeys(comparison.output for comparison in comparisons if comparison.inconclusive)
+        )
+        listed = ", ".join(names[:_MOST_OUTPUTS]) + ", ..." * (len(names) > _MOST_OUTPUTS)
+        return (
+            f"{listed}: within the limit, but rounding at this precision is so large that this proves little"
+        )
     worst = max(comparisons, key=lambda comparison: comparison.margin)
     evidence = " and the ".join(dict.fromkeys(comparison.against for comparison in comparisons))
     return f"agrees with the {evidence}; the largest error is {worst.margin:.0%} of its limit"
 
 
-def vagueness(comparisons: Sequence[Comparison]) -> str:
-    names = list(dict.fromkeys(comparison.output for comparison in comparisons if comparison.inconclusive))
-    listed = ", ".join(names[:_MOST_OUTPUTS]) + ", ..." * (len(names) > _MOST_OUTPUTS)
-    return f"{listed}: within the limit, but rounding at this precision is so large that this proves little"
+def lost_to_tf32(under_tf32: Sequence[Comparison], in_float32: Sequence[Comparison], precision: str) -> str:
+    """More for the reason of an inconclusive case; empty if float32 would do no better."""
+    vaguest = max((c for c in under_tf32 if c.inconclusive), key=lambda comparison: comparison.noise)
+    noises = [vaguest.noise, *(c.noise for c in in_float32 if c.output == vaguest.output)]
+    with_tf32, without = (round(-math.log10(min(1.0, max(noise, 1e-16)))) for noise in noises)
+    if without <= with_tf32:
+        return ""
+    digits = counted(with_tf32, "digit") if with_tf32 else "no digit"
+    switches = ["cuda.matmul", "cudnn"] if precision == "tf32" else ["cudnn"]
+    return (
+        f". TF32 keeps {digits} here, and float32 keeps {without}. "
+        f"To turn TF32 off: {'; '.join(f'torch.backends.{name}.allow_tf32 = False' for name in switches)}"
+    )
 
 
 def cell_title(cell: CellResult) -> str:

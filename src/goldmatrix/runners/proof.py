@@ -6,7 +6,7 @@ from typing import Any
 from goldmatrix.cell import Cell, Target, names_gpu, numbers, version_matches
 from goldmatrix.protocol import Arithmetic
 
-# Winograd and FFT convolutions lose a few bits honestly. TF32 loses thirteen.
+# A library may imitate float32 with several narrow products, and lose a few bits. TF32 loses thirteen.
 _FEWEST_FLOAT32_BITS = 16
 
 

@@ -38,7 +38,7 @@ def stage_worker(folder: Path) -> Path:
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(PACKAGE / "worker", package / "worker", ignore=ignore, copy_function=shutil.copyfile)
     (package / "worker").chmod(0o755)  # the installation may be read-only
-    for name in ("__init__.py", "protocol.py", "tensors.py"):
+    for name in ("__init__.py", "invariants.py", "protocol.py", "tensors.py"):
         shutil.copyfile(PACKAGE / name, package / name)
     (folder / "main.py").write_text(_ENTRY_POINT, encoding="utf-8")
     return folder / "main.py"

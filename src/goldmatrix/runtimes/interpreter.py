@@ -15,7 +15,7 @@ from goldmatrix.errors import UnavailableError
 from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, Poll
 
 _SECRET_NAME = re.compile(
-    r"^AWS_|^MINIO_|SECRET|PASSW|CREDENTIAL|(^|_)(TOKEN|KEY|JWT|AUTH|APIKEY|PASS)S?(_|$)", re.I
+    r"^AWS_|^MINIO_|SECRET|PASSW|CREDENTIAL|(^|_)(TOKEN|KEY|JWT|AUTH|APIKEY|PASS|PAT)S?(_|$)|_PWD$", re.I
 )
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
 
@@ -25,8 +25,8 @@ def without_logins(text: str) -> str:
 
 
 def environment(*, isolated: bool) -> dict[str, str]:
-    """This process's variables, and if ``isolated``, none that could lead Python to other packages."""
-    dropped = ("PYTHONPATH", "PYTHONHOME") if isolated else ()
+    """This process's variables, and if ``isolated``, none that would make a venv another stack."""
+    dropped = ("PYTHONPATH", "PYTHONHOME", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") if isolated else ()
     return {name: value for name, value in os.environ.items() if name not in dropped}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -26,12 +27,11 @@ Result = TypeVar("Result")
 
 def open_store(location: str, relative_to: Path) -> Store:
     scheme, separator, rest = location.partition("://")
-    if not separator or scheme.lower() == "file":
+    if scheme.lower() == "file" or not (separator or re.match(r"\s*s3[:/]", location, re.IGNORECASE)):
         return FolderStore(relative_to / Path(rest or location).expanduser())
-    if scheme.lower() != "s3":
+    if scheme.lower() != "s3" or not separator:
         raise UsageError(
-            f"the store must be s3://BUCKET/PREFIX or a folder, not {scheme:.10}://. "
-            "Give a server's address in AWS_ENDPOINT_URL."
+            "the store must be s3://BUCKET/PREFIX or a folder. Give a server's address in AWS_ENDPOINT_URL."
         )
     return S3Store(location)
 

@@ -1,7 +1,7 @@
 """Locks: the text files in git that pin each case's golden or reference.
 
-A lock is JSON Lines: a header, then a line for each case, sorted by id. Each line stands alone, so git
-merges two branches that changed different cases.
+A lock is JSON Lines: a header, then a line for each case, sorted by id. Each line stands alone, between
+blank lines, so git merges two branches that changed neighbouring cases.
 """
 
 import json
@@ -66,6 +66,7 @@ class Entry(_Line):
 
 
 class Golden(Entry):
+    reference: str = ""  # the digest of the reference that these outputs passed
     accepted: tuple[Accepted, ...] = ()
 
     def knows(self, digest: str) -> bool:
@@ -105,7 +106,7 @@ class Lock(Generic[Kind]):
     def save(self) -> None:
         header = json.dumps({"goldmatrix_lock": FORMAT}, separators=(",", ":"))
         lines = (self.entries[case].model_dump_json(exclude_defaults=True) for case in sorted(self.entries))
-        write_text(self.path, "\n".join([header, *lines, ""]))
+        write_text(self.path, "\n\n".join([header, *lines]) + "\n")
         self._saved = dict(self.entries)
 
     def _read(self, kind: type[Kind]) -> dict[str, Kind]:
@@ -134,7 +135,7 @@ class Lock(Generic[Kind]):
         except (ValueError, KeyError, TypeError, RecursionError):
             raise self._fault(number, "not the header of a lock") from None
         if found != FORMAT:
-            raise self._fault(number, f"this goldmatrix reads format {FORMAT}, not {found}", "Upgrade it")
+            raise self._fault(number, f"this goldmatrix reads format {FORMAT}, not {found!r}", "Upgrade it")
 
     def _fault(self, line: int, cause: str, fix: str = "Restore the file from git") -> UsageError:
         return UsageError(f"{self.path}:{line}: {cause}. {fix}.")

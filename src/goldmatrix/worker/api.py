@@ -3,31 +3,53 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, NoReturn, TypeVar, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MOST_VARIANTS = 100_000
+MOST_RANKS = 64
+UNPORTABLE_DRAWS = (
+    "Those values differ between devices and dtypes. Draw from t, turn dropout off, "
+    "and let t.module() fill every weight that is not loaded from a file"
+)
+
+# Every function that was declared, so that one that a suite then loses is noticed.
+declared: list[Callable[..., Any]] = []
 
 
 class DefinitionError(Exception):
     """A case is declared or written in a way that can't work on any stack."""
 
 
+class InvariantError(AssertionError):
+    """An invariant is broken, which makes a case ``failed`` where another exception makes it an ``error``."""
+
+
 class Skipped(BaseException):
     """Not an Exception, so that a case's own ``except Exception`` can't swallow it."""
 
 
+class Group(NamedTuple):
+    """The processes that a distributed case runs in."""
+
+    ranks: int
+    start: str  # spawn or fork
+    backend: str  # empty for the device's own
+
+
+class Variant(NamedTuple):
+    dtype: str
+    params: dict[str, Any]
+    group: Group | None
+
+
 class Definition(NamedTuple):
     function: Callable[..., Any]
-    dtypes: tuple[str, ...]
-    params: dict[str, tuple[Any, ...]]
+    variants: tuple[Variant, ...]
     reference: Callable[..., Any] | None
     timeout: float | None
-
-    def variants(self) -> Iterable[tuple[str, dict[str, Any]]]:
-        for dtype, *values in itertools.product(self.dtypes, *self.params.values()):
-            yield dtype, dict(zip(self.params, values))
 
 
 def _itself(t: object) -> NoReturn:
@@ -42,8 +64,12 @@ def case(
     *,
     dtypes: Iterable[object] = ...,
     params: Mapping[str, Iterable[Any]] | None = ...,
+    variants: Iterable[Mapping[str, Any]] = ...,
     reference: Callable[..., Any] | None = ...,
     timeout: float | None = ...,
+    ranks: int | Iterable[int] | None = ...,
+    start: str | Iterable[str] = ...,
+    backend: str = ...,
 ) -> Callable[[Function], Function]: ...
 def case(
     function: Callable[..., Any] | None = None,
@@ -51,36 +77,59 @@ def case(
     *,
     dtypes: Iterable[object] = ("float32",),
     params: Mapping[str, Iterable[Any]] | None = None,
+    variants: Iterable[Mapping[str, Any]] = ({},),
     reference: Callable[..., Any] | None = _itself,
     timeout: float | None = None,
+    ranks: int | Iterable[int] | None = None,
+    start: str | Iterable[str] = "spawn",
+    backend: str = "",
 ) -> Any:
     """Declare ``function(t, **params)`` as a case, once for each dtype and each mix of ``params``.
 
+    ``variants`` lists chosen mixes of further parameters; one may name its own ``dtype``.
     ``reference`` takes the same arguments and returns the right answer, or is None if there is none.
     ``timeout`` is in seconds.
+    With ``ranks``, the function runs in that many processes, in a process group that is ready for use.
     """
-    names = tuple(str(dtype).lower().replace("torch.", "") for dtype in _values("dtypes", dtypes))
-    if not isinstance(params or {}, Mapping):
-        raise DefinitionError(f"params must map names to lists of values, not be {params!r}")
+    rows = _values("variants", variants)
+    if not all(isinstance(mapping, Mapping) for mapping in (params or {}, *rows)):
+        raise DefinitionError("params and each of variants must be a dict, keyed by the parameters' names")
     axes = {name: _values(f"params[{name!r}]", values) for name, values in (params or {}).items()}
-    count = len(names)
-    for values in axes.values():
-        count *= len(values)
-    if count > MOST_VARIANTS:
+    factors = [_groups(ranks, start, backend), _values("dtypes", dtypes), rows, *axes.values()]
+    if (count := math.prod(map(len, factors))) > MOST_VARIANTS:
         raise DefinitionError(f"this case has {count:,} variants; the limit is {MOST_VARIANTS:,}")
     if reference is not None and not callable(reference):
         raise DefinitionError(f"reference must be a function or None, not {reference!r}")
     if timeout is not None and not (isinstance(timeout, (int, float)) and 0 < timeout < 1e7):
         raise DefinitionError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    expanded = []
+    for group, dtype, row, *values in itertools.product(*factors):
+        chosen = {**dict(zip(axes, values)), **{name: row[name] for name in row if name != "dtype"}}
+        expanded.append(Variant(str(row.get("dtype", dtype)).lower().replace("torch.", ""), chosen, group))
 
     def declare(target: Any) -> Any:
         if not hasattr(target, "__code__"):
             raise DefinitionError(f"@case decorates a function and takes keywords only, but got {target!r}")
         answer = target if reference is _itself else reference
-        target.goldmatrix_case = Definition(target, names, axes, answer, timeout)
+        target.goldmatrix_case = Definition(target, tuple(expanded), answer, timeout)
+        declared.append(target)
         return target
 
     return declare if function is None else declare(function)
+
+
+def _groups(ranks: object, start: object, backend: str) -> tuple[Group | None, ...]:
+    if ranks is None:
+        return (None,)
+    groups = tuple(
+        Group(n, method, backend) for n in _values("ranks", ranks) for method in _values("start", start)
+    )
+    for group in groups:
+        if not (isinstance(group.ranks, int) and 1 <= group.ranks <= MOST_RANKS):
+            raise DefinitionError(f"ranks must be from 1 to {MOST_RANKS}, not {group.ranks!r}")
+        if group.start not in ("spawn", "fork") or backend not in ("", "gloo"):
+            raise DefinitionError("start must be 'spawn' or 'fork', and backend 'gloo' or left out")
+    return groups
 
 
 def _values(label: str, given: object) -> tuple[Any, ...]:

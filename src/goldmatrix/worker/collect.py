@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from goldmatrix.protocol import CaseInfo
 from goldmatrix.tensors import DTYPES
-from goldmatrix.worker.api import Definition, DefinitionError
-from goldmatrix.worker.source import repeated_case, source_digest
+from goldmatrix.worker.api import Definition, DefinitionError, Group, declared
+from goldmatrix.worker.source import source_digest
 
 
 class Case(NamedTuple):
@@ -20,6 +20,7 @@ class Case(NamedTuple):
     params: dict[str, Any]
     definition: Definition
     source: str
+    group: Group | None = None
 
     def info(self) -> CaseInfo:
         has_reference = self.definition.reference is not None
@@ -34,9 +35,17 @@ def load_suite(name: str, path: Path) -> list[Case]:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     # Not imported: a cached .pyc can miss an edit made within the same second.
+    declared.clear()
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
-    if hidden := repeated_case(str(path)):
-        raise DefinitionError(f"{path}:{hidden.lineno}: the case {hidden.name} is defined twice. Rename one.")
+    kept = {
+        id(inspect.unwrap(value)) for value in vars(module).values() if isinstance(value, types.FunctionType)
+    }
+    for function in map(inspect.unwrap, declared):
+        if id(function) not in kept and function.__code__.co_filename == str(path):
+            raise DefinitionError(
+                f"{path}:{function.__code__.co_firstlineno}: the case {function.__name__} would never run. "
+                "Give it a name of its own at the top of the file, and use params in place of a loop."
+            )
 
     cases: dict[str, Case] = {}
     for label, value in list(vars(module).items()):
@@ -46,27 +55,31 @@ def load_suite(name: str, path: Path) -> list[Case]:
             except DefinitionError as error:
                 code = inspect.unwrap(value).__code__
                 raise DefinitionError(f"{code.co_filename}:{code.co_firstlineno}: {label}: {error}") from None
-    return list(cases.values())
+    # Cases that can share a process group run one after another.
+    return sorted(cases.values(), key=lambda case: case.group or ())
 
 
 def _add_variants(cases: dict[str, Case], stem: str, definition: Definition) -> None:
-    for dtype in definition.dtypes:
+    functions = [definition.function, *filter(None, [definition.reference])]
+    for names in {tuple(variant.params) for variant in definition.variants}:
+        for function in functions:
+            try:
+                inspect.signature(function).bind(None, **dict.fromkeys(names))
+            except TypeError as error:
+                wanted = ", ".join(["t", *map(str, names)])
+                raise DefinitionError(f"the case and its reference must take ({wanted}): {error}") from None
+    home = inspect.unwrap(definition.function).__code__.co_filename
+    for dtype, params, group in definition.variants:
         if dtype not in DTYPES:
             raise DefinitionError(f"unknown dtype {dtype!r}. Choose from: {', '.join(DTYPES)}.")
-    functions = [definition.function, *filter(None, [definition.reference])]
-    for function in functions:
-        try:
-            inspect.signature(function).bind(None, **definition.params)
-        except TypeError as error:
-            wanted = ", ".join(["t", *map(str, definition.params)])
-            raise DefinitionError(f"the case and its reference must take ({wanted}): {error}") from None
-    source = source_digest(functions)
-    for dtype, params in definition.variants():
         labels = [dtype, *(f"{name}={_label(value)}" for name, value in params.items())]
+        labels += [f"ranks={group.ranks}", f"start={group.start}"] if group else []
         case_id = f"{stem}[{','.join(labels)}]"
         if case_id in cases:
             raise DefinitionError(f"two variants have the id {case_id}. Give each value a name of its own.")
-        cases[case_id] = Case(case_id, dtype, params, definition, source)
+        own = [v for v in params.values() if getattr(getattr(v, "__code__", None), "co_filename", "") == home]
+        source = source_digest((*functions, *own))
+        cases[case_id] = Case(case_id, dtype, params, definition, source, group)
 
 
 def _label(value: object) -> str:

@@ -11,6 +11,7 @@ import torch
 
 from goldmatrix.tensors import FLOATS
 from goldmatrix.worker.api import DefinitionError
+from goldmatrix.worker.outputs import capture, difference
 from goldmatrix.worker.stream import GENERATOR, Stream, rounded, seed_of
 
 if TYPE_CHECKING:
@@ -22,12 +23,23 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 class Context:
     """Draws depend on the case's id alone, and are rounded to ``nominal_dtype`` in every run."""
 
-    def __init__(self, case_id: str, dtype: str, device: str, *, reference: bool = False) -> None:
+    def __init__(
+        self,
+        case_id: str,
+        dtype: str,
+        device: str,
+        *,
+        reference: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
         self.device = torch.device(device)
         self.nominal_dtype: torch.dtype = getattr(torch, dtype)
         self.dtype = torch.float64 if reference and dtype in FLOATS else self.nominal_dtype
-        self.rank = 0
-        self.world_size = 1
+        self.rank = rank
+        self.world_size = world_size
+        self._is_reference = reference
+        self._figures: dict[str, float | str] = {}
         self._nominal = dtype
         self._stream = Stream(seed_of(case_id))
         self._inputs = hashlib.sha256()
@@ -70,7 +82,8 @@ class Context:
         for name in sorted(tensors):
             tensor = tensors[name]
             self._borrowed.append((tensor, tensor.data))
-            learned = name in parameters or name.endswith(("running_mean", "running_var"))
+            # _u and _v are the random vectors of spectral_norm.
+            learned = name in parameters or name.endswith(("running_mean", "running_var", "_u", "_v"))
             if not tensor.is_floating_point():
                 tensor.data = tensor.data.to(self.device, copy=True)
             elif learned and not keep_weights:
@@ -82,6 +95,30 @@ class Context:
                 tensor.data = self._place(self._rounded(_to_numpy(tensor.data)))
         # Nothing is left to move, but this lets a recurrent module pack its weights for cuDNN.
         return m.to(self.device)
+
+    def figure(self, name: str, value: float | str) -> None:
+        """Report a measurement that is not judged. Reports group the cells that give the same text."""
+        self._figures[name] = value if isinstance(value, str) else float(value)
+
+    def alike(self, **ways: Any) -> dict[str, Any]:
+        """Ways to compute one thing, each an output or a function that gives it. Return the result.
+
+        All are held to the reference of the first, and their differences from it become figures.
+        The reference calls only the first, so draw the inputs beforehand.
+        """
+        if len(ways) < 2:
+            raise DefinitionError("t.alike takes at least two ways, such as t.alike(alone=a, batched=b)")
+        first, *others = ways
+        results = {first: ways[first]() if callable(ways[first]) else ways[first]}
+        for name in others:
+            if self._is_reference:
+                results[name] = results[first]
+            else:
+                results[name] = ways[name]() if callable(ways[name]) else ways[name]
+                largest, relative = difference(capture(results[first]), capture(results[name]))
+                self.figure(f"{name} - {first}, largest", largest)
+                self.figure(f"{name} - {first}, relative", relative)
+        return results
 
     def _weights(self, name: str, shape: torch.Size) -> torch.Tensor:
         if len(shape) >= 2:

@@ -7,16 +7,16 @@ import re
 import time
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Sequence
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple, Sequence
 
 import torch
 
-from goldmatrix import tensors
+from goldmatrix import invariants
 from goldmatrix.protocol import Arithmetic, Order, Outcome
-from goldmatrix.worker.api import DefinitionError, Skipped
+from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.collect import Case
 from goldmatrix.worker.context import Context
-from goldmatrix.worker.outputs import capture, save
+from goldmatrix.worker.outputs import capture, difference, from_numpy, save
 from goldmatrix.worker.stream import seed_of
 from goldmatrix.worker.switches import Switches
 
@@ -26,17 +26,38 @@ if TYPE_CHECKING:
 # Earlier dispatch modes are missing or too different.
 HAS_DISPATCH_MODES = int(torch.__version__.split(".")[0]) >= 2
 
+_ATEN_NAMES = {
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "int64": "Long",
+    "int32": "Int",
+    "int16": "Short",
+    "int8": "Char",
+    "uint8": "Byte",
+    "bool": "Bool",
+}
 # ATen's own words for a dtype that an operator has no kernel for.
 _NO_KERNEL = {
-    dtype: re.compile(rf"not implemented for '{name}'|not supported on \w+ for {name}\b")
-    for dtype, name in (("float16", "Half"), ("bfloat16", "BFloat16"))
+    dtype: re.compile(rf"not implemented for '{name}'|not supp+orted (on \w+ for|with) (at::)?{name}\b")
+    for dtype, name in _ATEN_NAMES.items()
 }
 
 
+class _Run(NamedTuple):
+    outputs: Tensors
+    inputs: str
+    figures: dict[str, float | str]
+    invariants: int
+    from_numpy: list[str]
+
+
 class Executor:
-    def __init__(self, device: str, switches: Switches, folder: Path) -> None:
+    def __init__(
+        self, device: str, switches: Switches, folder: Path, rank: int = 0, world_size: int = 1
+    ) -> None:
         self._device, self._switches, self._folder = device, switches, folder
-        on_nvidia = device == "cuda" and not torch.version.hip
+        self._rank, self._world_size = rank, world_size
+        on_nvidia = device != "cpu" and not torch.version.hip
         self._lacks_bfloat16 = on_nvidia and torch.cuda.get_device_capability(0)[0] < 8
 
     def obey(self, order: Order, case: Case) -> Outcome:
@@ -46,12 +67,14 @@ class Executor:
         envelopes: dict[str, Tensors] = {}
         try:
             if order.arithmetics is None:
-                outputs, inputs = self._evaluate(case, case.definition.function, contextlib.nullcontext())
+                run = self._evaluate(case, case.definition.function, contextlib.nullcontext())
             else:
-                outputs, inputs = self._reference(case)
+                run = self._reference(case)
                 envelopes = self._envelopes(case, [Arithmetic(*fields) for fields in order.arithmetics])
         except Skipped as skipped:
             return Outcome(case.id, "skipped", time.perf_counter() - start, str(skipped))
+        except InvariantError as broken:
+            return Outcome(case.id, "invariant", time.perf_counter() - start, str(broken))
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             no_kernel = case.dtype in _NO_KERNEL and _NO_KERNEL[case.dtype].search(str(error))
@@ -59,8 +82,9 @@ class Executor:
             return Outcome(case.id, status, time.perf_counter() - start, describe(error))
         seconds = time.perf_counter() - start
         # Outside the try: a full disk is no fault of the case.
-        saved = {key: save(self._folder, envelope) for key, envelope in envelopes.items()}
-        return Outcome(case.id, "ok", seconds, "", save(self._folder, outputs), inputs, saved)
+        saved = {key: save(self._folder, envelope) for key, envelope in envelopes.items() if envelope}
+        digest = save(self._folder, run.outputs)
+        return Outcome(case.id, "ok", seconds, "", digest, run.inputs, saved, run.figures, run.invariants)
 
     def _evaluate(
         self,
@@ -70,33 +94,41 @@ class Executor:
         *,
         reference: bool = False,
         seed_offset: int = 0,
-    ) -> tuple[Tensors, str]:
+    ) -> _Run:
         self._switches.reset(seed_of(case.id) + seed_offset)
-        t = Context(case.id, case.dtype, self._device, reference=reference)
+        invariants.checked = 0
+        t = Context(
+            case.id,
+            case.dtype,
+            self._device,
+            reference=reference,
+            rank=self._rank,
+            world_size=self._world_size,
+        )
         try:
             with mode:
                 returned = function(t, **case.params)
-            if self._device == "cuda":
+            if self._device != "cpu":
                 torch.cuda.synchronize()  # so that a failed kernel is blamed on this case
-            outputs = capture(returned)
+            outputs = capture(
+                {"invariants_hold": True} if returned is None and invariants.checked else returned
+            )
         finally:
             inputs = t._close()
-        return outputs, inputs
+        return _Run(outputs, inputs, t._figures, invariants.checked, from_numpy(returned))
 
-    def _reference(self, case: Case) -> tuple[Tensors, str]:
+    def _reference(self, case: Case) -> _Run:
         function = case.definition.reference
         assert function is not None
-
-        def evaluate(seed_offset: int) -> tuple[Tensors, str]:
-            return self._evaluate(case, function, _contiguous(), reference=True, seed_offset=seed_offset)
-
-        outputs, inputs = evaluate(0)
-        if _differ(outputs, evaluate(1)[0]):
-            raise DefinitionError(
-                "its outputs change with the global random seed, and those values differ between devices "
-                "and dtypes. Draw from t, pass modules through t.module(), and turn dropout off"
-            )
-        return outputs, inputs
+        first, second = (
+            self._evaluate(case, function, _reference_mode(), reference=True, seed_offset=offset)
+            for offset in (0, 1)
+        )
+        # Threads and alignment can move the last bits.
+        largest, relative = difference(first.outputs, second.outputs)
+        if largest > 1e-12 and relative > 1e-6:
+            raise DefinitionError(f"its outputs change with the global random seed. {UNPORTABLE_DRAWS}")
+        return first
 
     def _envelopes(self, case: Case, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
         if not (arithmetics and HAS_DISPATCH_MODES):
@@ -104,36 +136,26 @@ class Executor:
         from goldmatrix.worker.envelope import envelopes
 
         def evaluate(mode: ContextManager[Any]) -> Tensors:
-            return self._evaluate(case, case.definition.function, mode, reference=True)[0]
+            run = self._evaluate(case, case.definition.function, mode, reference=True)
+            # NumPy's arithmetic gets no noise, so its results fall back to the fixed tolerance.
+            return {name: tensor for name, tensor in run.outputs.items() if name not in run.from_numpy}
 
         try:
-            return envelopes(evaluate, case.dtype, arithmetics)
+            return envelopes(evaluate, case.dtype, arithmetics, in_lockstep=case.group is not None)
         except (Exception, Skipped):
+            if case.group:
+                raise  # the other ranks are waiting for this one
             # The reference stands. The judge falls back to the fixed tolerance, and says so.
             traceback.print_exc()
             return {}
 
 
-def _contiguous() -> ContextManager[Any]:
+def _reference_mode() -> ContextManager[Any]:
     if not HAS_DISPATCH_MODES:
         return contextlib.nullcontext()
-    from goldmatrix.worker.modes import ContiguousInputs
+    from goldmatrix.worker.modes import ReferenceMode
 
-    return ContiguousInputs()
-
-
-def _differ(first: Tensors, second: Tensors) -> bool:
-    """By more than the last bits, which threads and alignment can move."""
-    if tensors.digest(first) == tensors.digest(second):
-        return False
-    for name, tensor in first.items():
-        if name not in second or second[name].data.shape != tensor.data.shape:
-            return True
-        a, b = (torch.from_numpy(t.values().astype("float64")) for t in (tensor, second[name]))
-        a, b = (torch.where(torch.isfinite(x), x, torch.zeros_like(x)) for x in (a, b))
-        if a.numel() and (a - b).abs().max() > 1e-6 * a.abs().max() + 1e-12:
-            return True
-    return False
+    return ReferenceMode()
 
 
 def describe(error: BaseException) -> str:

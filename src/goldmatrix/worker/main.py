@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import faulthandler
 import json
 import math
@@ -49,6 +50,7 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     from goldmatrix.worker.execute import HAS_DISPATCH_MODES, Executor, describe
     from goldmatrix.worker.fingerprint import fingerprint
     from goldmatrix.worker.probe import kept_bits
+    from goldmatrix.worker.ranks import Ranks
     from goldmatrix.worker.switches import Switches
 
     parent = os.getppid()
@@ -80,14 +82,16 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     log(Ready(found, [case.info()._asdict() for case in cases.values()], unloadable))
 
     executor = Executor(device, switches, Path(job.tensors))
+    ranks = Ranks(dataclasses.replace(job, device=device, precision=switches.precision))
     for order in _await_orders(folder / protocol.ORDERS_FILE):
         signal.alarm(math.ceil(order.seconds) + _ORPHAN_SECONDS)
         log(Started(order.case))
-        outcome = executor.obey(order, cases[order.case])
+        case = cases[order.case]
+        outcome = (ranks if case.group else executor).obey(order, case)
         log(outcome)
         if os.getppid() != parent or (outcome.status != "ok" and device == "cuda" and _is_poisoned()):
             break
-    return None
+    return ranks.stop()
 
 
 def _await_orders(path: Path) -> list[Order]:

@@ -7,9 +7,12 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from goldmatrix.worker.operators import is_view, written_arguments
+from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError
+from goldmatrix.worker.operators import is_view, name_of, written_arguments
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Not the in-place ones that initialise a module, whose values t.module() replaces.
+_DRAWS = ("rand", "rand_like", "randn", "randn_like", "bernoulli", "native_dropout")
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -57,6 +60,9 @@ class OperatorMode(TorchDispatchMode):
         if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if name_of(func) == "_euclidean_dist":
+            with self:
+                return _expanded_distance(*args)
         if is_view(func):
             return func(*args, **kwargs)
         return self.on_call(Call(func, args, kwargs))
@@ -66,11 +72,13 @@ class OperatorMode(TorchDispatchMode):
         return False  # skipping it means importing it, which takes seconds
 
 
-class ContiguousInputs(OperatorMode):
+class ReferenceMode(OperatorMode):
     """Takes each operator's values from contiguous inputs, since layout bugs are wrong in float64 too."""
 
     def on_call(self, call: Call) -> Any:
         result = call.run()
+        if name_of(call.operator) in _DRAWS and any(t.dtype == torch.float64 for t in tensors_in(result)):
+            raise DefinitionError(f"it draws from torch's generator. {UNPORTABLE_DRAWS}")
         plain = all(map(_has_plain_strides, tensors_in(list(call.read.values()))))
         if plain or call.written or torch.Tag.nondeterministic_seeded in call.operator.tags:
             return result
@@ -82,6 +90,13 @@ class ContiguousInputs(OperatorMode):
             if 0 not in kept.stride() and not _shares_memory(kept, call):
                 kept.copy_(right)
         return result
+
+
+def _expanded_distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """What cdist does inside one operator. Near zero, its cancellation is all of the error."""
+    squares = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2)
+    left, right = (m.reshape(-1, *m.shape[-2:]) for m in (a, b.transpose(-1, -2)))
+    return (squares - 2 * torch.bmm(left, right).view(squares.shape)).abs().sqrt()
 
 
 def _has_plain_strides(tensor: torch.Tensor) -> bool:

@@ -13,7 +13,16 @@ from torch.overrides import TorchFunctionMode
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.tensors import FLOATS, FloatFormat
 from goldmatrix.worker.modes import Call, OperatorMode, map_tensors, tensors_in
-from goldmatrix.worker.operators import Kind, kind_of, product_depth, sum_depth, transform_depth
+from goldmatrix.worker.operators import (
+    Kind,
+    cancelled_term,
+    is_componentwise,
+    kind_of,
+    narrow_depth,
+    product_depth,
+    sum_depth,
+    transform_depth,
+)
 
 # Float64 can't imitate its own last bits, so its cases are given three fewer.
 _FORMATS = {**FLOATS, "float64": FLOATS["float64"]._replace(bits=50)}
@@ -31,9 +40,12 @@ class Noise(OperatorMode):
     def __init__(self, dtype: str, arithmetic: Arithmetic, seed: int, gain: float = 1.0) -> None:
         super().__init__()
         self.consulted: dict[str, Any] = {}
-        self.format = _FORMATS.get(dtype, _FORMATS["float32"])
+        self.values_read = 0  # by operators that round
+        self.is_componentwise = True  # no operator spreads the error of large values over small ones
+        self.nominal = self.format = _FORMATS.get(dtype, _FORMATS["float32"])
         self.recurrent = False
         self._arithmetic, self._random, self._gain = arithmetic, random.Random(seed), gain
+        self._generator = torch.Generator().manual_seed(seed)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -45,11 +57,19 @@ class Noise(OperatorMode):
 
     def on_call(self, call: Call) -> Any:
         kind = kind_of(call.operator, call.arguments)
+        operands = [t for t in tensors_in(list(call.arguments.values())) if _is_float(t)]
+        if kind is not Kind.EXACT:
+            self.values_read += 1 + sum(operand.numel() for operand in operands)
+            self.is_componentwise &= is_componentwise(call.operator, kind)
         if kind is Kind.EXACT or not self._gain:
             return call.run()
-        operands = [t for t in tensors_in(list(call.arguments.values())) if _is_float(t)]
-        dtypes = [t.dtype for t in operands if t.dim()] + [call.arguments.get("dtype") or torch.float64]
-        form = min(self.format, *map(_format_of, dtypes))
+        # Float64 stands for the case's dtype. Any other is what the case asked for.
+        asked = call.arguments.get("dtype") or (call.written["self"].dtype if "src" in call.read else None)
+        dtypes = [asked] if asked else [t.dtype for t in operands if t.dim()] or [t.dtype for t in operands]
+        stand_ins = (torch.float64, torch.complex128)
+        form = min(self.format if d in stand_ins else _format_of(d) for d in dtypes or [torch.float32])
+        if kind is Kind.COLLECTIVE:
+            return self._collective(call, form)
         if kind in (Kind.ROUNDED, Kind.FUNCTION, Kind.FORMULA):
             return self._elementwise(call, kind, form)
         return self._sum(call, form) if kind is Kind.SUM else self._product(call, kind, form)
@@ -58,21 +78,42 @@ class Noise(OperatorMode):
         replaced = {name: self._scalar(value, form) for name, value in call.read.items()}
         if kind is Kind.FORMULA:
             replaced = {name: self._operand(value, form.roundoff) for name, value in replaced.items()}
+        cancelled = cancelled_term(call.operator, call.arguments)
         result = call.run(replaced)
         # float32 is computed in float32. Halves are computed in float32 too, and rounded once.
         error = form.roundoff * (1 if kind is Kind.ROUNDED or form.bits < 24 else 2)
         for tensor in _results(call, result):
             self._round_result(tensor, form, error, spare_exact=kind is Kind.ROUNDED)
+            self._cancel(tensor, cancelled, 2 * _working_roundoff(form))
         return result
 
     def _sum(self, call: Call, form: FloatFormat) -> Any:
         seeded = torch.Tag.nondeterministic_seeded in call.operator.tags  # must not draw twice
         sizes = list(call.written.values()) or ([] if seeded else call.run())
         error = _sum_error(form, sum_depth(call.operator, call.arguments, list(tensors_in(sizes))))
+        if form.bits < 24:
+            error = max(error, form.roundoff * math.sqrt(narrow_depth(call.operator, call.arguments)) / 2)
+        cancelled = cancelled_term(call.operator, call.arguments)
         result = call.run({name: self._operand(value, error) for name, value in call.read.items()})
         for tensor in _results(call, result):
             self._round_result(tensor, form, error)
+            self._cancel(tensor, cancelled, error)
         return result
+
+    def _collective(self, call: Call, form: FloatFormat) -> Any:
+        """Its results come later, so the roundings of its sum are put on what it sends."""
+        sent = next(
+            (v for name, v in call.arguments.items() if "input" in name), call.arguments.get("tensors")
+        )
+        for tensor in filter(_is_float, tensors_in(sent)):
+            self._round_result(tensor, form, form.roundoff * math.sqrt(torch.distributed.get_world_size()))
+        return call.run()
+
+    def _cancel(self, tensor: torch.Tensor, term: torch.Tensor | float | None, error: float) -> None:
+        """Leave behind the rounding of a term that the kernel adds and takes away again."""
+        if term is not None and not tensor.is_complex():
+            noise = torch.empty_like(tensor, dtype=torch.float64).uniform_(-1, 1, generator=self._generator)
+            self._add(tensor, noise * term * (error * self._gain))
 
     def _product(self, call: Call, kind: Kind, form: FloatFormat) -> Any:
         depth = product_depth(call.operator, call.arguments)
@@ -152,11 +193,16 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, noise: Noise) -> None:
         super().__init__()
         self._noise = noise
+        self._narrowest = noise.nominal
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Both last to the end of the run, because the backward pass inherits them.
-        self._noise.recurrent |= getattr(func, "__name__", "") in _RECURRENT
-        self._noise.format = min(self._noise.format, _autocast_format())
+        noise, name = self._noise, getattr(func, "__name__", "")
+        noise.recurrent |= name in _RECURRENT  # it lasts, because the backward pass inherits it
+        autocast = _autocast_format()
+        self._narrowest = min(self._narrowest, autocast)
+        # What autocast made stays narrow through the loss and the backward pass, but an optimiser isn't.
+        differentiating = torch.is_grad_enabled() or name in ("backward", "grad")
+        noise.format = self._narrowest if differentiating else min(noise.nominal, autocast)
         return func(*args, **(kwargs or {}))
 
 
@@ -174,9 +220,14 @@ def _with_bits(values: torch.Tensor, bits: int, truncate: bool = False) -> torch
     return (pattern & -(1 << dropped)).view(torch.float64)
 
 
+def _working_roundoff(form: FloatFormat) -> float:
+    """Kernels compute halves in float32."""
+    return 2.0 ** -max(form.bits, 24)
+
+
 def _sum_error(form: FloatFormat, depth: float) -> float:
-    """What a plain loop loses. Halves are summed in float32."""
-    return max(form.roundoff, 2.0 ** -max(form.bits, 24) * math.sqrt(depth) / 2)
+    """What a plain loop loses."""
+    return max(form.roundoff, _working_roundoff(form) * math.sqrt(depth) / 2)
 
 
 def _results(call: Call, result: Any) -> list[torch.Tensor]:

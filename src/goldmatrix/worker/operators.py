@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import re
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -17,6 +18,7 @@ class Kind(enum.Enum):
     SUM = enum.auto()  # accumulates; also any operator that is not known here
     MATMUL = enum.auto()
     CONVOLUTION = enum.auto()
+    COLLECTIVE = enum.auto()  # sums over ranks
 
 
 _NAMES = {
@@ -46,13 +48,14 @@ _NAMES = {
         sigmoid sin sinh tan tanh
     """,
     Kind.MATMUL: """
-        _addmm_activation _euclidean_dist _trilinear addbmm addmm addmv addr baddbmm bmm dot mm mv vdot
+        _addmm_activation _trilinear addbmm addmm addmv addr baddbmm bmm dot mm mv vdot
     """,
     Kind.CONVOLUTION: "_convolution convolution convolution_backward",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
+@functools.lru_cache(maxsize=None)
 def name_of(operator: Any) -> str:
     """The same for an operator and its in-place and foreach forms."""
     name: str = operator._schema.name.partition("::")[2]
@@ -76,6 +79,8 @@ def written_arguments(operator: Any) -> frozenset[str]:
 
 def kind_of(operator: Any, arguments: Mapping[str, Any]) -> Kind:
     name = name_of(operator)
+    if operator.namespace == "c10d" and "reduce" in name:
+        return Kind.COLLECTIVE
     if is_view(operator) or operator.namespace in ("c10d", "prim", "profiler"):
         return Kind.EXACT
     if arguments.get("accumulate") or arguments.get("reduce"):
@@ -97,6 +102,37 @@ def _converts(arguments: Mapping[str, Any]) -> bool:
     return getattr(source, "dtype", None) != target
 
 
+def is_componentwise(operator: Any, kind: Kind) -> bool:
+    """Whether each result's error stems from its own terms alone. A solver or an FFT mixes them all."""
+    name = name_of(operator)
+    if kind is Kind.SUM:
+        return name in ("sum", "mean", "cumsum", "prod", "cumprod", "_softmax")
+    return kind is not Kind.CONVOLUTION and (kind is not Kind.MATMUL or name in _KINDS)
+
+
+def cancelled_term(operator: Any, arguments: Mapping[str, Any]) -> torch.Tensor | float | None:
+    """The size of a term that cancels inside the kernel, such as the 1 in GELU's 1 + erf(x)."""
+    name = name_of(operator)
+    if name == "gelu":
+        return torch.abs(arguments["self"]) / 2
+    if name == "gelu_backward":
+        return torch.abs(arguments["grad_output"]) * (1 + torch.abs(arguments["self"])) / 2
+    if name in ("elu", "celu"):
+        return torch.le(arguments["self"], 0).double()
+    return 1.0 if name in ("_log_softmax", "logsumexp", "logcumsumexp") else None
+
+
+def narrow_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
+    """How many terms are added in a half dtype itself: scatters add straight into their result."""
+    index = arguments.get("index", arguments.get("indices"))
+    if not re.search("^index_add|^scatter|index_put|^embedding_dense_backward", name_of(operator)):
+        return 1
+    index = next(part for part in index if part is not None) if isinstance(index, (list, tuple)) else index
+    if "scatter" in name_of(operator) and index.dim():
+        return float(index.shape[arguments["dim"]])
+    return float(index.unique(return_counts=True)[1].max()) if index.numel() else 1
+
+
 def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     """How many products one result of a matmul, a convolution or a solver may sum."""
     if _KINDS.get(name_of(operator)) is Kind.CONVOLUTION:
@@ -106,7 +142,8 @@ def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     if not operands:
         return 1
     if "linalg" in name_of(operator):
-        return max(max(operand.shape[-2:]) for operand in operands)
+        # A solver sweeps over its matrix many times.
+        return float(max(max(operand.shape[-2:]) for operand in operands) ** 2)
     left = next((arguments[name] for name in ("mat1", "batch1", "mat") if name in arguments), operands[0])
     return float(left.shape[-1] * (len(left) if name_of(operator) == "addbmm" else 1))
 

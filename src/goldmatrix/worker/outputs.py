@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator, Mapping
@@ -26,6 +27,10 @@ def capture(returned: object) -> dict[str, Tensor]:
     if not outputs:
         raise DefinitionError("the case returned nothing: return a tensor, or a dict, list or tuple of them")
     return outputs
+
+
+def from_numpy(returned: object) -> list[str]:
+    return [name for name, value in _flatten("", returned) if isinstance(value, (np.ndarray, np.generic))]
 
 
 def _flatten(name: str, value: object) -> Iterator[tuple[str, object]]:
@@ -60,6 +65,23 @@ def _tensor(name: str, value: object) -> Tensor:
     if array.dtype.name not in DTYPES:
         raise DefinitionError(f"the output {name!r} is {array.dtype}: convert it to one of {DTYPES}")
     return Tensor.from_values(array, array.dtype.name)
+
+
+def difference(first: Tensors, second: Tensors) -> tuple[float, float]:
+    """Where both are finite: the largest difference, and the largest of an output relative to its norm."""
+    if {n: t.data.shape for n, t in first.items()} != {n: t.data.shape for n, t in second.items()}:
+        return math.inf, math.inf
+    largest = relative = 0.0
+    for name in first:
+        a, b = (outputs[name].values().astype(np.float64) for outputs in (first, second))
+        finite = np.isfinite(a) & np.isfinite(b)
+        a, b = a[finite], b[finite]
+        if (a != b).any():
+            unit = max(np.abs(a).max(), np.abs(b).max())
+            largest = max(largest, float(np.abs(a - b).max()))
+            norms = [float(np.linalg.norm(values / unit)) for values in (a - b, a, b)]
+            relative = max(relative, norms[0] / max(norms[1:]))
+    return largest, relative
 
 
 def save(folder: Path, outputs: Tensors) -> str:

@@ -20,9 +20,11 @@ def kept_bits(device: str) -> dict[str, int]:
     image = t.rand(4, 64, 16, 16, low=1, high=2)
     kernel = torch.zeros(64, 64, 3, 3)
     kernel[:, :, 1, 1] = torch.eye(64)
+    # A stride rules out Winograd and FFT, which lose bits of their own.
+    convolved = torch.nn.functional.conv2d(image, kernel.to(t.device), stride=2, padding=1)
     return {
         "matmul": _bits(matrix @ torch.eye(256).to(t.device), matrix),
-        "convolution": _bits(torch.nn.functional.conv2d(image, kernel.to(t.device), padding=1), image),
+        "convolution": _bits(convolved, image[:, :, ::2, ::2]),
     }
 
 

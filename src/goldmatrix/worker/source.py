@@ -12,10 +12,11 @@ import hashlib
 import inspect
 import io
 import tokenize
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterator
 
 
-def source_digest(functions: Iterable[Callable[..., Any]]) -> str:
+@functools.lru_cache(maxsize=None)
+def source_digest(functions: tuple[Callable[..., Any], ...]) -> str:
     texts = []
     for function in dict.fromkeys(functions):
         code = getattr(inspect.unwrap(function), "__code__", None)
@@ -26,18 +27,6 @@ def source_digest(functions: Iterable[Callable[..., Any]]) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
 
 
-def repeated_case(path: str) -> ast.FunctionDef | None:
-    """A function that takes the name of an earlier case, which would then never run."""
-    cases = set()
-    for statement in _file(path).statements:
-        if isinstance(statement, ast.FunctionDef):
-            if statement.name in cases:
-                return statement
-            if any(map(_is_case_decorator, statement.decorator_list)):
-                cases.add(statement.name)
-    return None
-
-
 class _File:
     def __init__(self, text: str) -> None:
         self._lines = text.split("\n")
@@ -45,14 +34,20 @@ class _File:
             if token.type == tokenize.COMMENT:
                 row, column = token.start
                 self._lines[row - 1] = self._lines[row - 1][:column]
-        self.statements = ast.parse(text).body
+        self._statements = ast.parse(text).body
+        self._texts: dict[int, str] = {}
         self._binders: dict[str, list[ast.stmt]] = {}
-        for statement in self.statements:
+        for statement in self._statements:
             for name in _names_bound(statement):
                 self._binders.setdefault(name, []).append(statement)
 
     def text_behind(self, line: int) -> str:
-        root = next((s for s in self.statements if line <= (s.end_lineno or s.lineno)), None)
+        if line not in self._texts:
+            self._texts[line] = self._follow(line)
+        return self._texts[line]
+
+    def _follow(self, line: int) -> str:
+        root = next((s for s in self._statements if line <= (s.end_lineno or s.lineno)), None)
         if root is None:
             return ""
         reached = [root]

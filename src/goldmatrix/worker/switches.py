@@ -41,6 +41,14 @@ _GETTERS_AND_SETTERS = (
 )
 
 
+if torch.__version__.startswith("1.13.") and hasattr(torch._C, "_cuda_getDeviceCount"):
+    # That release counts no device when CUDA_VISIBLE_DEVICES holds UUIDs.
+    torch.cuda.device_count = torch._C._cuda_getDeviceCount
+
+# Importing PyTorch's own test helpers forbids setting a switch outside this context.
+_unfrozen = getattr(torch.backends, "__allow_nonbracketed_mutation", contextlib.nullcontext)
+
+
 def _find(path: str) -> Any:
     found: Any = torch
     for name in path.split("."):
@@ -88,6 +96,16 @@ class Switches:
         torch.set_num_threads(threads)
 
     def reset(self, seed: int) -> None:
+        with _unfrozen():
+            self._reset_switches()
+        seed %= 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if self._device == "cuda":
+            torch.cuda.manual_seed_all(seed)
+
+    def _reset_switches(self) -> None:
         if hasattr(torch, "set_float32_matmul_precision"):
             torch.set_float32_matmul_precision("highest")
         for owner, name, value in self._attributes:
@@ -104,13 +122,6 @@ class Switches:
             torch.set_default_device(None)
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-
-        seed %= 2**32
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if self._device == "cuda":
-            torch.cuda.manual_seed_all(seed)
 
     def describe(self) -> dict[str, Any]:
         paths = ("backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32", *_present(_ATTRIBUTES))

@@ -101,6 +101,7 @@ class CellRun:
                     source=info.source,
                     dtype=info.dtype,
                     has_reference=info.has_reference,
+                    invariants=outcome.invariants,
                 )
             self._outcomes[info.id] = outcome
             self._context.progress.advance("cases", len(self._outcomes), len(self._cases))
@@ -192,9 +193,9 @@ class CellRun:
         """The envelopes to compute along with the reference; None if all that is needed is stored."""
         examiner, recording = self._examiner, self._context.recording
         assert examiner is not None
-        if not produced.has_reference or (recording is None and examiner.has_known_bits(case_id, produced)):
+        if not produced.has_reference or (recording is None and examiner.is_settled(case_id, produced)):
             return None
-        wanted = list(dict.fromkeys([examiner.arithmetic, *examiner.forbidden_tf32, *(recording or ())]))
+        wanted = list(dict.fromkeys([*examiner.arithmetics, *(recording or ())]))
         wanted = wanted if self._result.fingerprint["dispatch_modes"] else []
         stored = examiner.stored_reference(case_id, produced)
         if stored is None or not is_current(stored, produced) or self._context.request.new_reference:
@@ -220,7 +221,7 @@ class CellRun:
         case = examiner.examine(outcome.case, produced) if produced else examiner.without_outputs(outcome)
         if produced and case.verdict == "error" and not produced.reference_fault:
             return Unjudged(id=case.id, reason="the run ended before its reference was computed")
-        case.seconds = outcome.seconds
+        case.seconds, case.figures = outcome.seconds, outcome.figures
         self._excuses.apply(case)
         return case
 
@@ -232,10 +233,16 @@ class CellRun:
         result.complete = bool(verdicts) and not result.unjudged and not self._problems
         result.reason = "\n  ".join(list(dict.fromkeys(self._problems))[:3])
         if self._examiner:
-            result.notes += self._excuses.unneeded()
+            whole = [] if self._context.request.keyword or not result.complete else list(self._context.suites)
+            result.notes += self._excuses.unneeded(whole)
+        judged = {case.suite for case in result.cases if case.evidence}
+        idle = list(dict.fromkeys(case.suite for case in result.cases if case.suite not in judged))
         if any(map(self._context.gates.fail, result.cases)):
             result.status = "failed"
-        elif result.complete and any(case.evidence for case in result.cases):
+        elif result.complete and not idle:
             result.status = "passed"
         elif not result.reason:
-            result.reason = "no case was compared with a golden or a reference, so this cell proves nothing"
+            result.reason = (
+                f"every selected case of {', '.join(idle)} was skipped, or had no golden and no reference, "
+                "so that proves nothing"
+            )

@@ -1,6 +1,6 @@
 """Brings a case's outputs, golden, reference and envelope before the judge."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from goldmatrix.cell import Target, numbers
 from goldmatrix.judge import Judge, decide
 from goldmatrix.protocol import Arithmetic, Outcome
 from goldmatrix.report import wording
-from goldmatrix.results import CaseResult, CellResult, Comparison, Evidence, Produced
+from goldmatrix.results import CaseResult, CellResult, Evidence, Produced
 from goldmatrix.store import Golden, Locks, Reference, Stored, read_loose
 from goldmatrix.tensors import Tensor
 from goldmatrix.workflow.project import Project
@@ -38,26 +38,33 @@ class Examiner:
         self.target = Target.parse(cell.target)
         self.stack = stack_of(cell.fingerprint)
         self.arithmetic = project.policy.arithmetic_of(self.target)
-        # Where the hardware has TF32 and the cell forbids some of it, its envelope can name a failure.
-        allowed = project.policy.arithmetic_of(self.target._replace(precision="tf32"))
-        self.forbidden_tf32 = [allowed] if self.target.has_tf32 and allowed != self.arithmetic else []
+        self._strict, self._tf32 = (
+            project.policy.arithmetic_of(self.target._replace(precision=mode)) for mode in ("strict", "tf32")
+        )
+        # The envelopes with and without TF32 tell whether TF32 is behind a failure or a vague result.
+        self.arithmetics = list(dict.fromkeys([self.arithmetic, self._strict, self._tf32]))
 
     def golden(self, case_id: str) -> Golden | None:
         return self._locks.goldens(str(self.target), case_id.partition("::")[0]).get(case_id)
 
     def stored_reference(self, case_id: str, produced: Produced) -> Reference | None:
-        return (
-            self._locks.references(case_id.partition("::")[0]).get(case_id)
-            if produced.has_reference
-            else None
-        )
+        references = self._locks.references(case_id.partition("::")[0])
+        return references.get(case_id) if produced.has_reference else None
 
     def has_known_bits(self, case_id: str, produced: Produced) -> bool:
         golden = self.golden(case_id)
         return golden is not None and golden.inputs == produced.inputs and golden.knows(produced.digest)
 
+    def is_settled(self, case_id: str, produced: Produced) -> bool:
+        """Known bits need no second look, unless the reference that they once passed may have changed."""
+        golden, stored = self.golden(case_id), self.stored_reference(case_id, produced)
+        if golden is None or not self.has_known_bits(case_id, produced):
+            return False
+        same_reference = stored is None or stored.tensors.digest == golden.reference
+        return not produced.has_reference or (same_reference and is_current(golden, produced))
+
     def downloads(self, case_id: str, produced: Produced) -> Iterator[Stored]:
-        if self.has_known_bits(case_id, produced):
+        if self.is_settled(case_id, produced):
             return
         for entry in (self.golden(case_id), self.stored_reference(case_id, produced)):
             if entry and entry.inputs == produced.inputs:
@@ -72,19 +79,16 @@ class Examiner:
         return self._project.archive.load(what)
 
     def judge(self, case_id: str, produced: Produced, envelope: Stored | str | None) -> Judge:
-        return Judge(
-            self._project.policy,
-            self.target,
-            case_id,
-            produced.dtype,
-            self.load(envelope) if envelope else {},
-        )
+        loaded = self.load(envelope) if envelope else {}
+        return Judge(self._project.policy, self.target, case_id, produced.dtype, loaded)
 
     def without_outputs(self, outcome: Outcome) -> CaseResult:
         golden = self.golden(outcome.case)
         result = CaseResult(id=outcome.case, verdict="error", reason=outcome.message, has_golden=bool(golden))
         if outcome.status == "skipped":
             result.verdict = "skipped"
+        elif outcome.status == "invariant":
+            result.verdict, result.evidence = "failed", ["invariants"]
         elif outcome.status == "no-kernel":
             recorded_with = golden.recorded.stack.get("torch", "") if golden else ""
             if recorded_with and numbers(recorded_with) <= numbers(self.stack["torch"]):
@@ -92,98 +96,122 @@ class Examiner:
             else:
                 result.verdict = "skipped"
                 result.reason = f"this build has no such kernel: {outcome.message.rpartition('Error: ')[2]}"
-        if result.verdict == "error":
+        if result.verdict != "skipped":
             result.ended = outcome.status.replace("no-kernel", "raised")
         return result
 
     def examine(self, case_id: str, produced: Produced) -> CaseResult:
         golden = self.golden(case_id)
         result = CaseResult(id=case_id, verdict="identical", has_golden=golden is not None, produced=produced)
-        if self.has_known_bits(case_id, produced):
+        if self.is_settled(case_id, produced):
             result.evidence = ["golden"]
             return result
         stored = self.stored_reference(case_id, produced)
         if (first := golden or stored) and first.inputs != produced.inputs:
-            result.verdict = "stale"
-            result.reason = (
-                f"its inputs have changed since its {'golden' if golden else 'reference'} was recorded"
-            )
-            return result
+            return _with_other_inputs(result, produced, first)
         stored = stored if stored and stored.inputs == produced.inputs else None
-        expected: dict[Evidence, Stored | str] = {"golden": golden.tensors} if golden else {}
-        if stored:
-            expected["reference"] = stored.tensors
-        elif produced.reference:
-            expected["reference"] = produced.reference.digest
-        if not expected:
+        fresh = produced.reference.digest if produced.reference else None
+        reference = stored.tensors if stored else fresh
+        if not golden and not reference:
             return _without_evidence(result, produced)
 
         outputs = self.load(produced.digest)
         judge = self.judge(case_id, produced, _envelope(self.arithmetic, stored, produced))
-        result.evidence = list(expected)
-        for against, what in expected.items():
-            result.comparisons += judge.compare(outputs, self.load(what), against)
         entries: dict[Evidence, Golden | Reference | None] = {"golden": golden, "reference": stored}
-        result.verdict = decide(
-            result.comparisons, [k for k, e in entries.items() if e and not is_current(e, produced)]
-        )
-        result.reason = _reason(result)
+        # An edit may have changed what the right answer is, and then today's reference has the last word.
+        edited = stored is not None and not is_current(stored, produced)
+        if edited and fresh and any(c.fault for c in judge.compare(outputs, self.load(fresh), "reference")):
+            reference, stored, entries["reference"] = fresh, None, None
+        expected: dict[Evidence, Stored | str | None] = {
+            "golden": golden.tensors if golden else None,
+            "reference": reference,
+        }
+        for against, what in expected.items():
+            if what:
+                result.evidence.append(against)
+                result.comparisons += judge.compare(outputs, self.load(what), against)
+        outdated = [kind for kind, entry in entries.items() if entry and not is_current(entry, produced)]
+        result.verdict = decide(result.comparisons, outdated)
+        if result.verdict in ("close", "inconclusive") and self.has_known_bits(case_id, produced):
+            result.verdict = "identical"
+        result.reason = wording.reason(result.verdict, result.comparisons)
         result.notes = list(self._notes(result, produced, stored))
+        if reference and self._strict != self._tf32:
+            self._blame_tf32(result, produced, stored, reference)
         if golden and result.verdict == "failed":
-            then = golden.recorded.stack
-            moved = {key: (then.get(key, ""), self.stack.get(key, "")) for key in then | self.stack}
-            result.changed = {key: pair for key, pair in moved.items() if pair[0] != pair[1]}
-            if "torch" in result.changed:
-                result.changed.pop("torch_commit", None)
+            result.changed = _changes(golden.recorded.stack, self.stack)
         return result
 
     def _notes(self, result: CaseResult, produced: Produced, stored: Reference | None) -> Iterator[str]:
         golden = self.golden(result.id)
-        if result.verdict == "failed" and self._looks_like_tf32(result, produced, stored):
-            yield "The error is what 11 significand bits give: this looks like TF32, which this cell forbids."
-        if golden and golden.was_recorded_on(self.stack) and is_current(golden, produced):
+        if result.verdict == "failed" and self.has_known_bits(result.id, produced):
+            yield "These bits were recorded, but the reference has changed since, and contradicts them."
+        elif golden and golden.was_recorded_on(self.stack) and is_current(golden, produced):
             if result.verdict == "failed":
                 yield "This stack gave the golden. If imported code changed on purpose, see --new-reference."
             elif result.verdict == "close":
                 yield "Other bits than this same stack gave when it was recorded."
         if "reference" not in result.evidence:
-            why = (
-                f"Its reference failed ({produced.reference_fault})"
-                if produced.reference_fault
-                else "No reference"
-            )
+            fault = produced.reference_fault
+            why = f"Its reference failed ({fault})" if fault else "No reference"
             yield f"{why}, so only the golden judged it."
         elif stored is None:
             yield "No reference was stored, so the stack under test computed one on its CPU."
         if any(comparison.tolerance == "fixed" for comparison in result.comparisons):
             yield "No envelope, so the policy's fixed tolerance was used."
 
-    def _looks_like_tf32(self, result: CaseResult, produced: Produced, stored: Reference | None) -> bool:
-        envelope = next((_envelope(tf32, stored, produced) for tf32 in self.forbidden_tf32), None)
-        reference = stored.tensors if stored else produced.reference.digest if produced.reference else None
-        if not envelope or not reference:
-            return False
+    def _blame_tf32(
+        self, result: CaseResult, produced: Produced, stored: Reference | None, reference: Stored | str
+    ) -> None:
+        """Judge again as if TF32 were allowed, or as if it were not."""
+        other = {"failed": self._tf32, "inconclusive": self._strict}.get(result.verdict, self.arithmetic)
+        envelope = _envelope(other, stored, produced)
+        if other == self.arithmetic or not envelope:
+            return
         judge = self.judge(result.id, produced, envelope)
-        under_tf32 = judge.compare(self.load(produced.digest), self.load(reference), "reference")
-        return 0.01 < max(c.margin for c in under_tf32) <= 1 and not any(c.fault for c in under_tf32)
+        otherwise = judge.compare(self.load(produced.digest), self.load(reference), "reference")
+        if result.verdict == "inconclusive":
+            result.reason += wording.lost_to_tf32(result.comparisons, otherwise, self.target.precision)
+        elif max(c.margin for c in otherwise) > 0.01 and not any(c.fault for c in otherwise):
+            note = (
+                "The error is what 11 significand bits give: this looks like TF32, which this cell forbids."
+            )
+            result.notes.insert(0, note)
 
 
 def _envelope(arithmetic: Arithmetic, stored: Reference | None, produced: Produced) -> Stored | str | None:
     kept = stored.envelopes.get(arithmetic.key) if stored else None
     fresh = produced.reference.envelopes.get(arithmetic.key) if produced.reference else None
-    return kept or fresh if is_current(stored, produced) else fresh or kept
+    return (kept or fresh) if is_current(stored, produced) else (fresh or kept)
+
+
+def _changes(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    pairs = {key: (then.get(key, ""), now.get(key, "")) for key in {**then, **now}}
+    changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    if "torch" in changed:
+        changed.pop("torch_commit", None)
+    return changed
+
+
+def _with_other_inputs(result: CaseResult, produced: Produced, entry: Golden | Reference) -> CaseResult:
+    result.verdict = "stale"
+    result.reason = f"its inputs have changed since its {type(entry).__name__.lower()} was recorded"
+    if entry.source == produced.source:
+        result.notes.append(
+            "Its source is the same. If t.tensor or keep_weights got values that torch computed, "
+            "their last bits differ between machines: compute them after t.tensor, or load them from a file."
+        )
+    return result
 
 
 def _without_evidence(result: CaseResult, produced: Produced) -> CaseResult:
     if produced.has_reference:
-        result.verdict = "error"
-        result.reason = reference_failure(produced)
+        result.verdict, result.reason = "error", reference_failure(produced)
+    elif produced.invariants:
+        result.verdict, result.evidence, result.reason = "new", ["invariants"], "its invariants hold"
     else:
-        result.verdict = "new"
-        result.reason = "it has neither a golden nor a reference, so nothing was compared"
-        result.notes = [
-            "Nothing was compared: there is no reference, and no golden until update-golden records one."
-        ]
+        result.verdict, result.reason = "new", "it has no golden and no reference, so nothing was compared"
+        result.notes = ["Nothing was compared: it has no reference, and no golden until one is recorded."]
     return result
 
 
@@ -191,15 +219,4 @@ def reference_failure(produced: Produced) -> str:
     return (
         f"its float64 reference failed: {produced.reference_fault}\n"
         "Make the case follow t.dtype, or give @case(reference=...) another function or None."
-    )
-
-
-def _reason(result: CaseResult) -> str:
-    comparisons: Sequence[Comparison] = result.comparisons
-    if result.verdict == "stale":
-        return f"it was edited, and no longer gives what was recorded\n{wording.faults(comparisons)}"
-    if result.verdict == "failed":
-        return wording.faults(comparisons)
-    return (
-        wording.vagueness(comparisons) if result.verdict == "inconclusive" else wording.agreement(comparisons)
     )

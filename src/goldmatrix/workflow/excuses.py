@@ -1,7 +1,7 @@
 """Applies known-issues.yaml to the verdicts of one cell."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from goldmatrix.cell import AXES
 from goldmatrix.judge import Failure, KnownIssues
@@ -10,7 +10,7 @@ from goldmatrix.yamlfile import Document
 
 
 def _failures(case: CaseResult) -> list[Failure]:
-    if case.ended:
+    if case.ended and case.verdict != "known":
         return [Failure(case.ended, message=case.reason)]
     return [Failure(c.fault, c.output) for c in case.comparisons if c.fault and case.verdict == "failed"]
 
@@ -30,6 +30,7 @@ class Excuses:
             if issue.cell.covers({**facts, "target": [cell.target]})
         }
         self._today = datetime.datetime.now(datetime.UTC).date()
+        self._named: set[str] = set()
         self._passed: set[str] = set()
         self._failed: set[str] = set()
 
@@ -38,6 +39,7 @@ class Excuses:
         failures = _failures(case)
         named = {place: issue for place, issue in self._issues.items() if issue.names(case.id)}
         expected = {place: issue for place, issue in named.items() if any(map(issue.expects, failures))}
+        self._named |= named.keys()
         self._failed |= expected.keys()
         if case.evidence:
             self._passed |= named.keys() - expected.keys()
@@ -52,6 +54,9 @@ class Excuses:
                 f"The known issue at {place} expired on {issue.expires}." for place, issue in lapsed.items()
             ]
 
-    def unneeded(self) -> Iterator[str]:
-        for place in sorted(self._passed - self._failed):
-            yield f"The known issue at {place} no longer fails here. Remove it, or narrow its cell."
+    def unneeded(self, whole_suites: Collection[str]) -> Iterator[str]:
+        for place, issue in self._issues.items():
+            if place in self._passed - self._failed:
+                yield f"The known issue at {place} no longer fails here. Remove it, or narrow its cell."
+            elif place not in self._named and all(p.partition("::")[0] in whole_suites for p in issue.case):
+                yield f"The known issue at {place} names no case. Remove it, or correct its id."

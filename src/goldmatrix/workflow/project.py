@@ -1,24 +1,21 @@
 """A user's project: its matrix, its suites and its golden folder, found and checked."""
 
-import ast
 import functools
 import os
-import re
-import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel
 
 from goldmatrix import yamlfile
-from goldmatrix.errors import UsageError, suggest
+from goldmatrix.errors import UsageError
 from goldmatrix.files import cache_folder, shipped
 from goldmatrix.judge import KnownIssues, Policy
 from goldmatrix.matrix import Images, Tables, Worker, find_matrix
 from goldmatrix.runners import LocalRunner
 from goldmatrix.store import Archive, Store, open_store
 from goldmatrix.workflow.request import Request
+from goldmatrix.workflow.suites import NoSuiteError, find_suites
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -39,6 +36,12 @@ class Project:
         default_policy = yamlfile.load(shipped("golden") / "tolerances.yaml", Policy).model
         self.policy = self._settings("tolerances", Policy).model.over(default_policy)
         self.known_issues = self._settings("known-issues", KnownIssues)
+        for index, issue in enumerate(self.known_issues.model.issues):
+            for gpu in issue.cell.gpu:
+                try:
+                    self.tables.gpu_key(gpu)
+                except ValueError as error:
+                    raise self.known_issues.fault(("issues", index, "cell", "gpu"), str(error)) from None
         self.archive = Archive(self.golden, self._store(), cache_folder() / "packs")
 
     def _settings(self, stem: str, model: type[Model]) -> yamlfile.Document[Model]:
@@ -73,49 +76,13 @@ class Project:
     def suites(self) -> dict[str, Path]:
         """The selected suites' files, by name."""
         if self._request.suite or self.matrix is None:
-            given = [part for text in self._request.suite or ["smoke"] for part in _unless_file(text)]
-            return self._find_suites(given, Path.cwd())
+            return find_suites(self._request.suite or ["smoke"], Path.cwd(), self.named_suites())
         try:
-            return self._find_suites(self.matrix.settings.suites, self.root)
-        except _NoSuiteError as error:
+            return find_suites(self.matrix.settings.suites, self.root, self.named_suites())
+        except NoSuiteError as error:
             raise self.matrix.document.fault(("suites",), str(error)) from None
 
     def named_suites(self) -> dict[str, Path]:
         """A project's own suite hides the built-in one of that name."""
         folders = (shipped("suites"), self.root / "suites")
         return {p.stem.lower(): p for f in folders for p in sorted(f.glob("*.py")) if p.name[0] not in "._"}
-
-    def _find_suites(self, given: Sequence[str], start: Path) -> dict[str, Path]:
-        named, found = self.named_suites(), dict[str, Path]()
-        for text in given:
-            path = named.get(text.lower(), start / Path(text).expanduser())
-            if not path.is_file():
-                raise _NoSuiteError(
-                    f"'{text}' is neither a suite nor a file. {suggest(Path(text).stem, named)}"
-                )
-            if not re.fullmatch(r"\w[\w.+ -]*", path.stem):
-                raise UsageError(
-                    f"{path}: a suite's name may hold letters, digits and '_.+ -'. Rename the file."
-                )
-            if found.setdefault(path.stem, path.resolve()) != path.resolve():
-                raise UsageError(f"{found[path.stem]} and {path} would share their goldens. Rename one.")
-            _check_syntax(path)
-        return found
-
-
-class _NoSuiteError(UsageError):
-    pass
-
-
-def _unless_file(text: str) -> list[str]:
-    return [text] if Path(text).is_file() else [part.strip() for part in text.split(",")]
-
-
-def _check_syntax(path: Path) -> None:
-    """Now, not after a stack has been installed."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError) as error:
-        line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
-        raise UsageError(f"{path}:{line}: not valid Python, or not saved as UTF-8: {cause}.") from None

@@ -60,31 +60,42 @@ class Recorder:
     def _record_case(self, case: CaseResult) -> tuple[Action, str]:
         produced, examiner = case.produced, self._examiner
         if produced is None:
-            if case.verdict == "error":
-                self._excuses.apply(case)  # its entry may be newer than the run
-            if case.verdict == "error":
+            self._excuses.apply(case)  # its entry may be newer than the run
+            if case.verdict in ("error", "failed"):
                 raise _RefusedError(case.reason)
             return "known" if case.verdict == "known" else "skipped", case.reason
         stored = examiner.stored_reference(case.id, produced)
         reference = self._reference(case.id, produced, stored) if produced.has_reference else None
         renewed = reference is not None and (stored is None or reference.recorded is not stored.recorded)
-        if examiner.has_known_bits(case.id, produced) and not renewed:
-            action: Action = self._keep_golden(case.id, produced)
-            reason = ""
+        golden = examiner.golden(case.id)
+        if golden and examiner.is_settled(case.id, produced) and not renewed:
+            self._put(golden.model_copy(update={"source": produced.source}))
+            change: tuple[Action, str] = ("unchanged", "")
         else:
-            envelope = reference.envelopes.get(examiner.arithmetic.key) if reference else None
+            envelopes = (stored.envelopes if stored and stored.inputs == produced.inputs else {}) | (
+                reference.envelopes if reference else {}
+            )
+            envelope = envelopes.get(examiner.arithmetic.key)
             judge = examiner.judge(case.id, produced, envelope and self._whereabouts(envelope))
-            if reference and (excuse := self._check(judge, produced, reference)):
-                self.locks.references(case.suite).setdefault(case.id, reference)
-                return "known", excuse
-            if stored and renewed:
-                self._require_reason(self._disagreement(judge, produced, stored, "reference"), "reference")
-            action, reason = self._record_golden(judge, produced)
+            comparisons = self._compare(judge, produced, reference, "reference") if reference else []
+            if reference and any(comparison.fault for comparison in comparisons):
+                return self._wrong(case, produced, reference, comparisons)
+            if stored and reference and renewed:
+                difference = self._disagreement(judge, produced, stored, "reference")
+                self._require_reason(difference, "reference")
+                if not difference and not self._new_reference:
+                    # Both agree with the outputs. The old one stays, since a better stack may have made it.
+                    reference = stored.model_copy(update={"source": produced.source, "envelopes": envelopes})
+            change = self._record_golden(judge, produced, reference)
+            if change[0] == "known":
+                return change
+            if change[0] != "unchanged" and any(comparison.inconclusive for comparison in comparisons):
+                change = (change[0], f"{change[1]}\n{wording.reason('inconclusive', comparisons)}".strip())
         if reference:
             self.locks.references(case.suite)[case.id] = reference
             self._renewed.add(case.id)
         self._settled.add((str(examiner.target), case.id))
-        return action, reason
+        return change
 
     def _reference(self, case_id: str, produced: Produced, stored: Reference | None) -> Reference:
         """The stored one, with any envelopes that it lacked, or else the one that the run computed."""
@@ -107,48 +118,59 @@ class Recorder:
             recorded=self._stamp.model_copy(update={"stack": computed.stack}),
         )
 
-    def _check(self, judge: Judge, produced: Produced, reference: Reference) -> str:
-        """Refuses outputs that fail their reference. Returns the reason if that is a known issue."""
-        comparisons = self._compare(judge, produced, reference, "reference")
-        case = CaseResult(id=judge.case_id, verdict="failed", comparisons=comparisons)
-        case.reason = wording.faults(comparisons)
-        if not case.reason:
-            return ""
+    def _excused(self, case_id: str, comparisons: list[Comparison]) -> CaseResult:
+        case = CaseResult(
+            id=case_id, verdict="failed", reason=wording.faults(comparisons), comparisons=comparisons
+        )
         self._excuses.apply(case)
-        if case.verdict == "known":
-            return case.reason
-        kept = reference.tensors.pack != _NOT_PACKED and not self._new_reference
-        hint = ["If imported code changed on purpose, add --new-reference and --reason."] * kept
-        raise _RefusedError("\n".join(["it fails its reference", case.reason, *case.notes, *hint]))
+        return case
 
-    def _record_golden(self, judge: Judge, produced: Produced) -> tuple[Action, str]:
+    def _wrong(
+        self, case: CaseResult, produced: Produced, reference: Reference, comparisons: list[Comparison]
+    ) -> tuple[Action, str]:
+        """Outputs that fail their reference are never recorded. A known issue's reference is."""
+        judged = self._excused(case.id, comparisons)
+        if judged.verdict != "known":
+            kept = reference.tensors.pack != _NOT_PACKED and not self._new_reference
+            hint = ["If imported code changed on purpose, add --new-reference and --reason."] * kept
+            raise _RefusedError("\n".join(["it fails its reference", judged.reason, *judged.notes, *hint]))
+        golden, stored = self._examiner.golden(case.id), self._examiner.stored_reference(case.id, produced)
+        if any(entry and entry.inputs != produced.inputs for entry in (golden, stored)):
+            self._require_reason("its inputs have changed", "reference")
+            self.locks.goldens(str(self._examiner.target), case.suite).pop(case.id, None)
+        if stored is None or self._stamp.why or reference.recorded is stored.recorded:
+            self.locks.references(case.suite)[case.id] = reference
+        return "known", judged.reason
+
+    def _record_golden(
+        self, judge: Judge, produced: Produced, reference: Reference | None
+    ) -> tuple[Action, str]:
         examiner, case_id = self._examiner, judge.case_id
-        if examiner.has_known_bits(case_id, produced):
-            return self._keep_golden(case_id, produced), ""
         golden, stamp = examiner.golden(case_id), self._stamp.model_copy(update={"stack": examiner.stack})
-        difference = self._disagreement(judge, produced, golden, "golden") if golden else ""
-        if golden and not difference:
-            # One digest for each stack, or a case that never repeats would grow its line for ever.
-            others = tuple(other for other in golden.accepted if other.recorded.stack != examiner.stack)
-            accepted = (*others, Accepted(digest=produced.digest, recorded=stamp))
-            self._put(golden.model_copy(update={"accepted": accepted, "source": produced.source}))
-            return "accepted", ""
+        checked = {"source": produced.source, "reference": reference.tensors.digest if reference else ""}
+        difference = "its inputs have changed" if golden else ""
+        if golden and golden.inputs == produced.inputs:
+            # Bits that were accepted under another reference must earn it again.
+            accepted = golden.accepted if golden.reference == checked["reference"] else ()
+            golden = golden.model_copy(update={"accepted": accepted})
+            if golden.knows(produced.digest):
+                self._put(golden.model_copy(update=checked))
+                return "unchanged", ""
+            judged = self._excused(case_id, self._compare(judge, produced, golden, "golden"))
+            if judged.verdict == "known" and is_current(golden, produced):
+                return "known", judged.reason
+            if not (difference := wording.faults(judged.comparisons)):
+                # One digest for each stack, or a case that never repeats would grow its line for ever.
+                others = [other for other in accepted if other.recorded.stack != examiner.stack]
+                accepted = (*others, Accepted(digest=produced.digest, recorded=stamp))
+                self._put(golden.model_copy(update={**checked, "accepted": accepted}))
+                return "accepted", ""
         if (str(examiner.target), case_id) in self._settled:
             raise _RefusedError(f"it disagrees with another cell of this update\n{difference}")
         self._require_reason(difference, "golden")
         outputs = _unpacked(produced.digest)
-        self._put(
-            Golden(
-                case=case_id, inputs=produced.inputs, source=produced.source, tensors=outputs, recorded=stamp
-            )
-        )
+        self._put(Golden(case=case_id, inputs=produced.inputs, tensors=outputs, recorded=stamp, **checked))
         return "replaced" if golden else "added", difference
-
-    def _keep_golden(self, case_id: str, produced: Produced) -> Action:
-        golden = self._examiner.golden(case_id)
-        assert golden is not None
-        self._put(golden.model_copy(update={"source": produced.source}))
-        return "unchanged"
 
     def _put(self, golden: Golden) -> None:
         self.locks.goldens(str(self._examiner.target), golden.case.partition("::")[0])[golden.case] = golden

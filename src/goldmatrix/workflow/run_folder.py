@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from goldmatrix.errors import UsageError
-from goldmatrix.results import FILE_NAME, TENSORS_FOLDER
+from goldmatrix.results import FILE_NAME, TENSORS_FOLDER, Results
 
 JUNIT_FILE = "junit.xml"
 _SUBFOLDERS = ("cells", "worker", TENSORS_FOLDER)
@@ -31,15 +31,22 @@ def claim(given: Path | None, root: Path) -> Iterator[Path]:
             f"can't make {given or root / 'runs'}: {error.strerror}. Choose another --out."
         ) from None
     with held:
-        taken = [folder / name for name in _SUBFOLDERS if (folder / name).exists()]
-        if taken and not (folder / FILE_NAME).exists():
+        taken = [folder / name for name in (*_SUBFOLDERS, FILE_NAME) if (folder / name).exists()]
+        if taken and not _is_a_run(folder):
             raise UsageError(
                 f"{taken[0]} is not from an earlier run, and would be lost. Choose another --out."
             )
-        for path in taken:
+        for path in filter(Path.is_dir, taken):
             shutil.rmtree(path)
         (folder / TENSORS_FOLDER).mkdir()
         yield folder
+
+
+def _is_a_run(folder: Path) -> bool:
+    try:
+        return bool(Results.load(folder).goldmatrix)
+    except UsageError:
+        return False
 
 
 def _new_folder(runs: Path) -> Path:

@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from goldmatrix.cell import PRECISIONS, Target
+from goldmatrix.cell import PRECISIONS, Target, numbers
 from goldmatrix.errors import UsageError
 from goldmatrix.matrix import Selector
 from goldmatrix.protocol import Arithmetic
@@ -48,7 +48,11 @@ def update(project: Project, request: Request) -> Update:
     with contextlib.nullcontext() if request.dry_run else exclusive(project.golden):
         # The locks are read again in here: another update may have changed them during the run.
         recorder = Recorder(project, folder / TENSORS_FOLDER, stamp, request.new_reference)
-        changes = [change for cell in results.cells if cell.cases for change in recorder.record(cell)]
+        # The first cell's reference judges the others, so the newest release goes first.
+        cells = sorted(
+            results.cells, key=lambda cell: numbers(cell.fingerprint.get("torch", "")), reverse=True
+        )
+        changes = [change for cell in cells if cell.cases for change in recorder.record(cell)]
         locks = [lock.path for lock in recorder.locks.changed()]
         if not request.dry_run:
             recorder.publish()
