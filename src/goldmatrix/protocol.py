@@ -14,7 +14,7 @@ JOB_FILE = "job.json"
 ORDERS_FILE = "orders.json"
 EVENTS_FILE = "events.jsonl"
 
-# Raise this whenever worker/noise.py or worker/envelope.py would give other numbers.
+# Raise this whenever worker/noise.py, envelope.py or conditioning.py would give other numbers.
 ENVELOPE_METHOD = 1
 
 
@@ -31,6 +31,11 @@ class Arithmetic(NamedTuple):
         """Names the envelope that this arithmetic gives under today's method."""
         flags = "-cores" * self.tensor_cores + "-half" * self.half_reductions
         return f"v{ENVELOPE_METHOD}-mm{self.matmul_bits}-conv{self.convolution_bits}{flags}"
+
+    @property
+    def rough_key(self) -> str:
+        """Names what stands in for that envelope where it can't be computed."""
+        return f"{self.key}-rough"
 
 
 @dataclass(frozen=True)

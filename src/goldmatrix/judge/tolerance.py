@@ -78,6 +78,8 @@ class Fixed:
     name: Literal["fixed", "override", "exact"]
     rms_share: float = 1.0
     sigma_share: float = 0.0
+    moved: Tensor | None = None  # from a rough envelope
+    moved_factor: float = 0.0
 
     def limits(self, expected: "Array", start: int) -> "Array":
         size = np.abs(expected)
@@ -88,6 +90,8 @@ class Fixed:
         last_place = np.ldexp(1.0, np.frexp(np.maximum(size, form.smallest_normal))[1] - form.bits)
         # A float64 reference lies up to half a place from the best answer that the dtype can give.
         limits += (self.rule.ulp + 0.5) * last_place
+        if self.moved is not None:
+            limits += self.moved_factor * self.moved.values(start, start + len(expected))
         return limits
 
 

@@ -44,15 +44,21 @@ class Judge:
     def _tolerance(self, name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Tolerance:
         if rule := self.policy.override_for(self.target, self.case_id, name, actual.dtype):
             return Fixed(rule, actual.dtype, rms_of(expected, actual.dtype) if rule.rms else 0.0, "override")
-        sigma = self.envelope.get(f"sigma/{name}")
-        if sigma is not None and sigma.data.shape == actual.data.shape:
+        spread = math.sqrt(2) if against == "golden" else 1.0
+        if sigma := self._part(f"sigma/{name}", actual):
             freedom = float(self.envelope[f"freedom/{name}"].data)
-            spread = math.sqrt(2) if against == "golden" else 1.0
             return Derived(sigma, freedom, actual.dtype, self.dtype, self.policy.limits, spread)
         if actual.dtype not in FLOATS:
             return Fixed(Rule(), actual.dtype, 0.0, "exact")
         rule = self.policy.fixed_for(self.target, self.dtype, actual.dtype)
-        return Fixed(rule, actual.dtype, rms_of(expected, actual.dtype), "fixed")
+        moved, factor = self._part(f"moved/{name}", actual), self.policy.limits.element * spread
+        return Fixed(
+            rule, actual.dtype, rms_of(expected, actual.dtype), "fixed", moved=moved, moved_factor=factor
+        )
+
+    def _part(self, key: str, actual: Tensor) -> Tensor | None:
+        found = self.envelope.get(key)
+        return found if found and found.data.shape == actual.data.shape else None
 
 
 def decide(comparisons: Sequence[Comparison], outdated: Collection[Evidence]) -> Verdict:

@@ -7,12 +7,14 @@ from typing import get_args
 from rich.console import Console
 from rich.text import Text
 
-from goldmatrix.report.wording import cell_title, counted, details, printable
+from goldmatrix.report.figures import largest_figures, shared_texts
+from goldmatrix.report.wording import cell_title, counted, details, printable, some
 from goldmatrix.results import CellResult, Results, Verdict
 
 _COLOURS = {"passed": "green", "failed": "bold red", "unrun": "bold yellow"}
 _MOST_FAILURES = 25
 _MOST_NOTES = 10
+_MOST_FIGURES = 30
 
 
 def show(text: str = "", style: str = "", *, stderr: bool = False) -> None:
@@ -39,6 +41,7 @@ def tally(counts: Mapping[Verdict, int]) -> str:
 
 
 def show_results(results: Results) -> None:
+    _show_figures(results)
     _show_failures(results)
     show_unrun(results.cells)
     _show_notes(results)
@@ -83,7 +86,7 @@ def show_unrun(cells: Iterable[CellResult]) -> None:
             by_reason.setdefault(cell.reason, []).append(cell)
     for reason, alike in by_reason.items():
         heading = "NOT JUDGED" if any(cell.target for cell in alike) else "NOT RUN"
-        show(f"\n{heading} {_some([cell.id for cell in alike])}", _COLOURS["unrun"])
+        show(f"\n{heading} {some([cell.id for cell in alike])}", _COLOURS["unrun"])
         show(f"  {reason}")
 
 
@@ -96,7 +99,7 @@ def _show_notes(results: Results) -> None:
     if subjects:
         show()
     for note, named in list(subjects.items())[:_MOST_NOTES]:
-        show(f"{note}\n  {_some(list(named))}")
+        show(f"{note}\n  {some(list(named))}")
     if len(subjects) > _MOST_NOTES:
         show(f"{counted(len(subjects) - _MOST_NOTES, 'more note')}: see results.json.")
 
@@ -112,11 +115,18 @@ def _notes(results: Results, cell: CellResult) -> Iterator[tuple[str, str]]:
             yield from ((f"Note: {note}", case.id) for note in case.notes)
 
 
-def _some(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def _show_figures(results: Results) -> None:
+    rows, texts = largest_figures(results), list(shared_texts(results))
+    if rows:
+        show()
+        show_table([["case", "its largest figure", "value", "cell"], *rows[:_MOST_FIGURES]])
+    if texts:
+        show("\n" + "\n".join(texts[:_MOST_FIGURES]))
+    if max(len(rows), len(texts)) > _MOST_FIGURES:
+        show("More figures: see results.json.")
 
 
 def _not_selected(cells: Mapping[str, str]) -> str:
     by_hardware = Counter(cell_id.partition("-")[0] for cell_id in cells)
-    listed = _some([f"{name} ({count})" for name, count in by_hardware.items()], 12)
+    listed = some([f"{name} ({count})" for name, count in by_hardware.items()], 12)
     return f"Not selected: {counted(len(cells), 'cell')} for {listed}. 'goldmatrix doctor' says why."

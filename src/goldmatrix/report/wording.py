@@ -21,6 +21,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def faults(comparisons: Sequence[Comparison]) -> str:
     """A line for each output that failed: against its golden, or else its reference."""
     failed: dict[str, Comparison] = {}

@@ -33,6 +33,11 @@ class Host:
         return ["native", "generic", *(name for name, needed in _FLAGS.items() if needed <= flags)]
 
     @property
+    def cores(self) -> int:
+        """Those that the user or the scheduler left to this process."""
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    @property
     def is_x86(self) -> bool:
         return platform.machine().lower() in ("x86_64", "amd64")
 

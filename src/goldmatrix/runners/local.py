@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,8 @@ from goldmatrix.runtimes import (
 
 if TYPE_CHECKING:
     from docker import DockerClient
+
+_MOST_REFERENCE_WORKERS, _REFERENCES_EACH = 8, 250
 
 # ATen, oneDNN and MKL each choose their own kernels, so each needs its own cap.
 _X86_CAPS = {
@@ -108,13 +110,27 @@ class LocalRunner:
             )
         return prepare_venv(packages, cache_folder(), log, say)
 
-    def supervisor(
-        self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path, *, for_references: bool
+    def supervisor(self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path) -> Supervisor:
+        return self._supervisor(cell, runtime, suites, run, "cases")
+
+    def reference_supervisors(
+        self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path, references: int
+    ) -> list[Supervisor]:
+        """Thousands of small references keep one core busy with Python, so they are shared out."""
+        count = max(1, min(self.host.cores, _MOST_REFERENCE_WORKERS, references // _REFERENCES_EACH))
+        if count > 1:
+            cell = replace(cell, threads=str(min(int(cell.threads), self.host.cores // count)))
+        names = ["references", *(f"references-{number}" for number in range(2, count + 1))]
+        return [self._supervisor(cell, runtime, suites, run, name) for name in names]
+
+    def _supervisor(
+        self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path, name: str
     ) -> Supervisor:
+        for_references = name != "cases"
         on_cpu = for_references or bool(cell.cpu)
         script = run / "worker" / "main.py"
         pythonpath = [self._path(name) for name in self.worker.pythonpath]
-        folder = run / "cells" / cell.id / ("references" if for_references else "cases")
+        folder = run / "cells" / cell.id / name
         launch = Launch(
             arguments=[str(script if script.exists() else stage_worker(script.parent))],
             environment=self._environment(cell, on_cpu),

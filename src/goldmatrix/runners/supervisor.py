@@ -1,11 +1,12 @@
 """Keeps a worker going through a list of orders. A crash or a hang costs one order."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from goldmatrix import protocol
@@ -17,6 +18,9 @@ from goldmatrix.runtimes import Launch, Poll, Runtime, last_lines
 # Importing torch from a cold network file system, or compiling PTX, can take minutes.
 _START_SECONDS = 900
 _EXIT_SECONDS = 10
+
+# It yields whenever it would wait.
+Work = Generator[None, None, None]
 
 _ENTRY_POINT = """\
 import sys
@@ -44,12 +48,20 @@ def stage_worker(folder: Path) -> Path:
     return folder / "main.py"
 
 
+def carry_out(*works: Work) -> None:
+    """Take turns until all are done. Whatever stops one ends the workers of all."""
+    with contextlib.ExitStack() as stack:
+        running = [stack.enter_context(contextlib.closing(work)) for work in works]
+        while running := [work for work in running if next(work, "done") is None]:
+            time.sleep(0.01)
+
+
 class Supervisor:
     def __init__(self, runtime: Runtime, launch: Launch, job: Job, folder: Path) -> None:
         self._runtime, self._launch, self._job, self._folder = runtime, launch, job, folder
         self._starts = 0
 
-    def carry_out(self, choose: Callable[[Ready], list[Order]], report: Callable[[Outcome], None]) -> None:
+    def work(self, choose: Callable[[Ready], list[Order]], report: Callable[[Outcome], None]) -> Work:
         """``choose`` sees the first worker's fingerprint and cases before anything runs."""
         pending: dict[str, Order] = {}
 
@@ -57,16 +69,26 @@ class Supervisor:
             pending.update({order.case: order for order in choose(ready)})
 
         def finish(outcome: Outcome) -> None:
-            del pending[outcome.case]
             report(outcome)
+            del pending[outcome.case]
 
-        self._run_worker(choose_first, pending, finish)
-        while pending:
-            self._run_worker(lambda _: None, pending, finish)
+        try:
+            yield from self._run_worker(choose_first, pending, finish)
+            while pending:
+                yield from self._run_worker(lambda _: None, pending, finish)
+        except (KeyboardInterrupt, GeneratorExit):
+            # The worker may have finished cases since the log was last read.
+            log = self._folder / str(self._starts) / protocol.EVENTS_FILE
+            for event in map(
+                protocol.decode_event, log.read_bytes().split(b"\n")[:-1] if log.exists() else ()
+            ):
+                if isinstance(event, Outcome) and event.case in pending:
+                    finish(event)
+            raise
 
     def _run_worker(
         self, on_ready: Callable[[Ready], None], pending: dict[str, Order], finish: Callable[[Outcome], None]
-    ) -> None:
+    ) -> Work:
         self._starts += 1
         folder = self._folder / str(self._starts)
         folder.mkdir(parents=True)
@@ -76,7 +98,9 @@ class Supervisor:
         with self._runtime.start(launch) as poll:
             watch = _Watch(folder / protocol.EVENTS_FILE, poll)
             for event in watch.events():
-                if isinstance(event, Ready):
+                if event is None:
+                    yield
+                elif isinstance(event, Ready):
                     on_ready(event)
                     worked = not pending
                     write_text(folder / protocol.ORDERS_FILE, json.dumps([vars(o) for o in pending.values()]))
@@ -120,7 +144,8 @@ class _Watch:
     def allow(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[Event | None]:
+        """None when there is nothing new."""
         unfinished = b""
         with self._path.open("rb", buffering=0) as file:
             while True:
@@ -130,7 +155,7 @@ class _Watch:
                 yield from map(protocol.decode_event, lines)
                 if self.exit_code is not None or (overdue and not lines):
                     return
-                time.sleep(0.01)
+                yield None
 
 
 def _ending(exit_code: int | None) -> str:

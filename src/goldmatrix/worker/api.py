@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, NoReturn, TypeVar, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,6 +51,7 @@ class Definition(NamedTuple):
     variants: tuple[Variant, ...]
     reference: Callable[..., Any] | None
     timeout: float | None
+    name: str
 
 
 def _itself(t: object) -> NoReturn:
@@ -62,6 +64,7 @@ def case(function: Function, /) -> Function: ...
 @overload
 def case(
     *,
+    name: str = ...,
     dtypes: Iterable[object] = ...,
     params: Mapping[str, Iterable[Any]] | None = ...,
     variants: Iterable[Mapping[str, Any]] = ...,
@@ -75,6 +78,7 @@ def case(
     function: Callable[..., Any] | None = None,
     /,
     *,
+    name: str = "",
     dtypes: Iterable[object] = ("float32",),
     params: Mapping[str, Iterable[Any]] | None = None,
     variants: Iterable[Mapping[str, Any]] = ({},),
@@ -86,6 +90,7 @@ def case(
 ) -> Any:
     """Declare ``function(t, **params)`` as a case, once for each dtype and each mix of ``params``.
 
+    ``name`` replaces the function's in the id, so that a loop can declare cases.
     ``variants`` lists chosen mixes of further parameters; one may name its own ``dtype``.
     ``reference`` takes the same arguments and returns the right answer, or is None if there is none.
     ``timeout`` is in seconds.
@@ -94,7 +99,9 @@ def case(
     rows = _values("variants", variants)
     if not all(isinstance(mapping, Mapping) for mapping in (params or {}, *rows)):
         raise DefinitionError("params and each of variants must be a dict, keyed by the parameters' names")
-    axes = {name: _values(f"params[{name!r}]", values) for name, values in (params or {}).items()}
+    if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{0,200}", name)):
+        raise DefinitionError(f"a case's name may hold letters, digits and '_.-', unlike {name!r:.60}")
+    axes = {key: _values(f"params[{key!r}]", values) for key, values in (params or {}).items()}
     factors = [_groups(ranks, start, backend), _values("dtypes", dtypes), rows, *axes.values()]
     if (count := math.prod(map(len, factors))) > MOST_VARIANTS:
         raise DefinitionError(f"this case has {count:,} variants; the limit is {MOST_VARIANTS:,}")
@@ -104,14 +111,14 @@ def case(
         raise DefinitionError(f"timeout must be a positive number of seconds, not {timeout!r}")
     expanded = []
     for group, dtype, row, *values in itertools.product(*factors):
-        chosen = {**dict(zip(axes, values)), **{name: row[name] for name in row if name != "dtype"}}
+        chosen = {**dict(zip(axes, values)), **{key: row[key] for key in row if key != "dtype"}}
         expanded.append(Variant(str(row.get("dtype", dtype)).lower().replace("torch.", ""), chosen, group))
 
     def declare(target: Any) -> Any:
         if not hasattr(target, "__code__"):
             raise DefinitionError(f"@case decorates a function and takes keywords only, but got {target!r}")
         answer = target if reference is _itself else reference
-        target.goldmatrix_case = Definition(target, tuple(expanded), answer, timeout)
+        target.goldmatrix_case = Definition(target, tuple(expanded), answer, timeout, name)
         declared.append(target)
         return target
 

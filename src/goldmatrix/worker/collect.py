@@ -37,31 +37,42 @@ def load_suite(name: str, path: Path) -> list[Case]:
     # Not imported: a cached .pyc can miss an edit made within the same second.
     declared.clear()
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
-    kept = {
-        id(inspect.unwrap(value)) for value in vars(module).values() if isinstance(value, types.FunctionType)
+    bound = {
+        label: value
+        for label, value in vars(module).items()
+        if isinstance(value, types.FunctionType) and hasattr(value, "goldmatrix_case")
     }
-    for function in map(inspect.unwrap, declared):
-        if id(function) not in kept and function.__code__.co_filename == str(path):
+    kept = {id(inspect.unwrap(value)) for value in bound.values()}
+    found: list[tuple[str, Any]] = [(label, f) for label, f in bound.items() if not _definition(f).name]
+    for function in declared:
+        code = inspect.unwrap(function).__code__
+        if _definition(function).name:
+            found.append((_definition(function).name, function))
+        elif id(inspect.unwrap(function)) not in kept and code.co_filename == str(path):
             raise DefinitionError(
-                f"{path}:{function.__code__.co_firstlineno}: the case {function.__name__} would never run. "
-                "Give it a name of its own at the top of the file, and use params in place of a loop."
+                f"{path}:{code.co_firstlineno}: the case {function.__name__} would never run. "
+                "Give it a name of its own at the top of the file, or with @case(name=...)."
             )
 
     cases: dict[str, Case] = {}
-    for label, value in list(vars(module).items()):
-        if isinstance(value, types.FunctionType) and hasattr(value, "goldmatrix_case"):
-            try:
-                _add_variants(cases, f"{name}::{label}", value.goldmatrix_case._replace(function=value))
-            except DefinitionError as error:
-                code = inspect.unwrap(value).__code__
-                raise DefinitionError(f"{code.co_filename}:{code.co_firstlineno}: {label}: {error}") from None
+    for label, function in found:
+        try:
+            _add_variants(cases, f"{name}::{label}", _definition(function)._replace(function=function))
+        except DefinitionError as error:
+            code = inspect.unwrap(function).__code__
+            raise DefinitionError(f"{code.co_filename}:{code.co_firstlineno}: {label}: {error}") from None
     # Cases that can share a process group run one after another.
     return sorted(cases.values(), key=lambda case: case.group or ())
 
 
+def _definition(function: Any) -> Definition:
+    definition: Definition = function.goldmatrix_case
+    return definition
+
+
 def _add_variants(cases: dict[str, Case], stem: str, definition: Definition) -> None:
     functions = [definition.function, *filter(None, [definition.reference])]
-    for names in {tuple(variant.params) for variant in definition.variants}:
+    for names in dict.fromkeys(tuple(variant.params) for variant in definition.variants):
         for function in functions:
             try:
                 inspect.signature(function).bind(None, **dict.fromkeys(names))

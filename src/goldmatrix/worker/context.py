@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from typing import TYPE_CHECKING, Any, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
 
 import numpy as np
 import torch
@@ -32,13 +32,14 @@ class Context:
         reference: bool = False,
         rank: int = 0,
         world_size: int = 1,
+        jitter: Callable[[Array], Array] | None = None,
     ) -> None:
         self.device = torch.device(device)
         self.nominal_dtype: torch.dtype = getattr(torch, dtype)
         self.dtype = torch.float64 if reference and dtype in FLOATS else self.nominal_dtype
         self.rank = rank
         self.world_size = world_size
-        self._is_reference = reference
+        self._is_reference, self._jitter = reference, jitter
         self._figures: dict[str, float | str] = {}
         self._nominal = dtype
         self._stream = Stream(seed_of(case_id))
@@ -116,8 +117,8 @@ class Context:
             else:
                 results[name] = ways[name]() if callable(ways[name]) else ways[name]
                 largest, relative = difference(capture(results[first]), capture(results[name]))
-                self.figure(f"{name} - {first}, largest", largest)
-                self.figure(f"{name} - {first}, relative", relative)
+                self.figure(f"max |{name} - {first}|", largest)
+                self.figure(f"relative |{name} - {first}|", relative)
         return results
 
     def _weights(self, name: str, shape: torch.Size) -> torch.Tensor:
@@ -137,6 +138,9 @@ class Context:
         return self._place(values)
 
     def _place(self, values: Array) -> torch.Tensor:
+        if self._is_reference and values.dtype.kind == "f":
+            # Widened here, where an envelope's runs don't take it for arithmetic.
+            values = self._jitter(values) if self._jitter else values.astype(np.float64)
         source = torch.from_numpy(values)
         # The copy gets torch's alignment, on which the bits of some kernels depend.
         return source.to(self.device, self.dtype if values.dtype.kind == "f" else source.dtype, copy=True)

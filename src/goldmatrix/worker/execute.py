@@ -15,6 +15,7 @@ from goldmatrix import invariants
 from goldmatrix.protocol import Arithmetic, Order, Outcome
 from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.collect import Case
+from goldmatrix.worker.conditioning import rough_envelope
 from goldmatrix.worker.context import Context
 from goldmatrix.worker.outputs import capture, difference, from_numpy, save
 from goldmatrix.worker.stream import seed_of
@@ -22,6 +23,7 @@ from goldmatrix.worker.switches import Switches
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Tensors
+    from goldmatrix.worker.conditioning import Jitter
 
 # Earlier dispatch modes are missing or too different.
 HAS_DISPATCH_MODES = int(torch.__version__.split(".")[0]) >= 2
@@ -69,8 +71,13 @@ class Executor:
             if order.arithmetics is None:
                 run = self._evaluate(case, case.definition.function, contextlib.nullcontext())
             else:
-                run = self._reference(case)
-                envelopes = self._envelopes(case, [Arithmetic(*fields) for fields in order.arithmetics])
+                run, arithmetics = (
+                    self._reference(case),
+                    [Arithmetic(*fields) for fields in order.arithmetics],
+                )
+                envelopes = self._envelopes(case, arithmetics) or self._rough_envelopes(
+                    case, run, arithmetics
+                )
         except Skipped as skipped:
             return Outcome(case.id, "skipped", time.perf_counter() - start, str(skipped))
         except InvariantError as broken:
@@ -94,6 +101,7 @@ class Executor:
         *,
         reference: bool = False,
         seed_offset: int = 0,
+        jitter: Jitter | None = None,
     ) -> _Run:
         self._switches.reset(seed_of(case.id) + seed_offset)
         invariants.checked = 0
@@ -104,6 +112,7 @@ class Executor:
             reference=reference,
             rank=self._rank,
             world_size=self._world_size,
+            jitter=jitter,
         )
         try:
             with mode:
@@ -142,11 +151,31 @@ class Executor:
 
         try:
             return envelopes(evaluate, case.dtype, arithmetics, in_lockstep=case.group is not None)
-        except (Exception, Skipped):
+        except Skipped:
+            return {}
+        except Exception:
             if case.group:
                 raise  # the other ranks are waiting for this one
             # The reference stands. The judge falls back to the fixed tolerance, and says so.
             traceback.print_exc()
+            return {}
+
+    def _rough_envelopes(
+        self, case: Case, run: _Run, arithmetics: Sequence[Arithmetic]
+    ) -> dict[str, Tensors]:
+        def evaluate(jitter: Jitter) -> Tensors:
+            assert case.definition.reference is not None
+            mode = contextlib.nullcontext()
+            return self._evaluate(
+                case, case.definition.reference, mode, reference=True, jitter=jitter
+            ).outputs
+
+        try:
+            return {a.rough_key: rough_envelope(evaluate, run.outputs, case.dtype, a) for a in arithmetics}
+        except (Exception, Skipped):
+            if case.group:
+                raise
+            traceback.print_exc()  # such as a check that probabilities sum to one
             return {}
 
 

@@ -16,6 +16,7 @@ from goldmatrix.worker.modes import Call, OperatorMode, map_tensors, tensors_in
 from goldmatrix.worker.operators import (
     Kind,
     cancelled_term,
+    equal_terms,
     is_componentwise,
     kind_of,
     narrow_depth,
@@ -64,7 +65,7 @@ class Noise(OperatorMode):
         if kind is Kind.EXACT or not self._gain:
             return call.run()
         # Float64 stands for the case's dtype. Any other is what the case asked for.
-        asked = call.arguments.get("dtype") or (call.written["self"].dtype if "src" in call.read else None)
+        asked = call.arguments["self"].dtype if "src" in call.read else call.arguments.get("dtype")
         dtypes = [asked] if asked else [t.dtype for t in operands if t.dim()] or [t.dtype for t in operands]
         stand_ins = (torch.float64, torch.complex128)
         form = min(self.format if d in stand_ins else _format_of(d) for d in dtypes or [torch.float32])
@@ -77,7 +78,9 @@ class Noise(OperatorMode):
     def _elementwise(self, call: Call, kind: Kind, form: FloatFormat) -> Any:
         replaced = {name: self._scalar(value, form) for name, value in call.read.items()}
         if kind is Kind.FORMULA:
-            replaced = {name: self._operand(value, form.roundoff) for name, value in replaced.items()}
+            replaced = {
+                name: self._operand(value, form, form.roundoff, 4) for name, value in replaced.items()
+            }
         cancelled = cancelled_term(call.operator, call.arguments)
         result = call.run(replaced)
         # float32 is computed in float32. Halves are computed in float32 too, and rounded once.
@@ -90,11 +93,16 @@ class Noise(OperatorMode):
     def _sum(self, call: Call, form: FloatFormat) -> Any:
         seeded = torch.Tag.nondeterministic_seeded in call.operator.tags  # must not draw twice
         sizes = list(call.written.values()) or ([] if seeded else call.run())
-        error = _sum_error(form, sum_depth(call.operator, call.arguments, list(tensors_in(sizes))))
+        depth = sum_depth(call.operator, call.arguments, list(tensors_in(sizes)))
+        repeats = equal_terms(call.arguments, factors=1)
+        error = _sum_error(form, depth, repeats)
         if form.bits < 24:
-            error = max(error, form.roundoff * math.sqrt(narrow_depth(call.operator, call.arguments)) / 2)
+            narrow = narrow_depth(call.operator, call.arguments)
+            error = max(error, form.roundoff * _roundings(narrow, repeats))
         cancelled = cancelled_term(call.operator, call.arguments)
-        result = call.run({name: self._operand(value, error) for name, value in call.read.items()})
+        result = call.run(
+            {name: self._operand(value, form, error, depth) for name, value in call.read.items()}
+        )
         for tensor in _results(call, result):
             self._round_result(tensor, form, error)
             self._cancel(tensor, cancelled, error)
@@ -117,14 +125,17 @@ class Noise(OperatorMode):
 
     def _product(self, call: Call, kind: Kind, form: FloatFormat) -> Any:
         depth = product_depth(call.operator, call.arguments)
-        error = _sum_error(form, max(depth, transform_depth(call.operator, call.arguments)))
+        transformed = _sum_error(form, transform_depth(call.operator, call.arguments))
+        error = max(transformed, _sum_error(form, depth, equal_terms(call.arguments, factors=2)))
         if form.bits < 24 and self._allows("half_reductions"):
             error *= 2
         bits = self._operand_bits(kind, form)
         on_cores = bits < 24 and self._allows("tensor_cores")
         truncate = on_cores and bits < form.bits
         operand_error = max(error, 2.0**-bits)
-        result = call.run({n: self._operand(v, operand_error, truncate) for n, v in call.read.items()})
+        result = call.run(
+            {n: self._operand(v, form, operand_error, depth, truncate) for n, v in call.read.items()}
+        )
         for tensor in _results(call, result):
             if on_cores:  # their sums truncate, so the loss grows with the depth instead of its root
                 tensor.mul_(1 - depth * 2.0**-25 * self._gain)
@@ -146,13 +157,22 @@ class Noise(OperatorMode):
             return value * (1 + self._random.uniform(-1, 1) * form.roundoff * self._gain)
         return value
 
-    def _operand(self, value: object, error: float, truncate: bool = False) -> object:
+    def _operand(
+        self, value: object, form: FloatFormat, error: float, depth: float, truncate: bool = False
+    ) -> object:
+        # Equal terms need not cancel: a kernel may fuse the rounding of one, and not of the other.
+        unequal = _working_roundoff(form) * _roundings(depth) / 2 * self._gain
+
         def perturbed(tensor: torch.Tensor) -> torch.Tensor:
             if not _is_float(tensor):
                 return tensor
             copy = tensor.resolve_conj().clone()
             parts = _real(copy)
-            self._add(parts, self._rounding_error(parts.double(), error, truncate))
+            values = parts.double()
+            shares = torch.empty(values.shape, dtype=torch.float32).uniform_(
+                -unequal, unequal, generator=self._generator
+            )
+            self._add(parts, self._rounding_error(values, error, truncate).addcmul_(values, shares))
             return copy
 
         return map_tensors(perturbed, value)
@@ -225,9 +245,13 @@ def _working_roundoff(form: FloatFormat) -> float:
     return 2.0 ** -max(form.bits, 24)
 
 
-def _sum_error(form: FloatFormat, depth: float) -> float:
-    """What a plain loop loses."""
-    return max(form.roundoff, _working_roundoff(form) * math.sqrt(depth) / 2)
+def _roundings(depth: float, repeats: float = 1) -> float:
+    """The roundoffs that a plain loop loses. Equal terms round alike, so their errors add up."""
+    return math.sqrt(depth * max(1, min(repeats, depth) / 4)) / 2
+
+
+def _sum_error(form: FloatFormat, depth: float, repeats: float = 1) -> float:
+    return max(form.roundoff, _working_roundoff(form) * _roundings(depth, repeats))
 
 
 def _results(call: Call, result: Any) -> list[torch.Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 import re
 from typing import Any, Mapping, Sequence
 
@@ -125,12 +126,31 @@ def cancelled_term(operator: Any, arguments: Mapping[str, Any]) -> torch.Tensor 
 def narrow_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     """How many terms are added in a half dtype itself: scatters add straight into their result."""
     index = arguments.get("index", arguments.get("indices"))
-    if not re.search("^index_add|^scatter|index_put|^embedding_dense_backward", name_of(operator)):
+    if not re.search("^index_add|^scatter|index_put|embedding_(dense_|bag_.*)backward", name_of(operator)):
         return 1
     index = next(part for part in index if part is not None) if isinstance(index, (list, tuple)) else index
     if "scatter" in name_of(operator) and index.dim():
         return float(index.shape[arguments["dim"]])
     return float(index.unique(return_counts=True)[1].max()) if index.numel() else 1
+
+
+def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
+    """How often a sum may meet one term, because its ``factors`` largest operands are constant along a side."""
+    operands = [v for v in arguments.values() if isinstance(v, torch.Tensor) and v.is_floating_point()]
+    operands = sorted(
+        (x for x in operands if x.layout == torch.strided and not x.is_nested), key=torch.Tensor.numel
+    )
+    dims = arguments.get("dim")
+
+    def repeats(x: torch.Tensor) -> float:
+        sides = [dims] if isinstance(dims, int) else dims or range(x.dim())
+        long = [side for side in sides if -x.dim() <= side < x.dim() and x.shape[side] > 4]
+        constant = [
+            s for s in long if all(x.select(s, 0).equal(x.select(s, at)) for at in (1, x.shape[s] // 2, -1))
+        ]
+        return math.prod(x.shape[side] for side in constant)
+
+    return min(map(repeats, operands[-factors:]), default=1)
 
 
 def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:

@@ -1,7 +1,8 @@
 """Takes one cell from its runtime to its verdicts."""
 
+import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from goldmatrix.results import (
     Produced,
     Unjudged,
 )
-from goldmatrix.runners import contradictions
+from goldmatrix.runners import carry_out, contradictions
 from goldmatrix.runtimes import Runtime
 from goldmatrix.store import Locks
 from goldmatrix.workflow.evidence import Examiner, is_current, stack_of
@@ -107,8 +108,8 @@ class CellRun:
             self._context.progress.advance("cases", len(self._outcomes), len(self._cases))
 
         suites, folder = self._context.suites, self._context.folder
-        supervisor = self._project.local.supervisor(self._cell, runtime, suites, folder, for_references=False)
-        supervisor.carry_out(self._choose_cases, record)
+        supervisor = self._project.local.supervisor(self._cell, runtime, suites, folder)
+        carry_out(supervisor.work(self._choose_cases, record))
 
     def _choose_cases(self, ready: Ready) -> list[Order]:
         self._accept(ready.fingerprint)
@@ -155,7 +156,7 @@ class CellRun:
                 shared = self._context.references.get(
                     (runtime.name, case_id, produced.inputs, produced.source)
                 )
-                if shared and all(arithmetic.key in shared.envelopes for arithmetic in arithmetics):
+                if shared and not self._uncovered(arithmetics, shared.envelopes):
                     produced.reference = shared
                 else:
                     orders[case_id] = Order(
@@ -166,9 +167,9 @@ class CellRun:
         stack: dict[str, str] = {}
         finished = []
 
-        def choose(ready: Ready) -> list[Order]:
+        def choose(share: list[Order], ready: Ready) -> list[Order]:
             stack.update(stack_of(ready.fingerprint))
-            return list(orders.values())
+            return share
 
         def record(outcome: Outcome) -> None:
             produced = self._produced[outcome.case]
@@ -186,8 +187,11 @@ class CellRun:
 
         self._context.progress.say(f"computing {wording.counted(len(orders), 'reference')} in float64")
         suites, folder = self._context.suites, self._context.folder
-        supervisor = self._project.local.supervisor(self._cell, runtime, suites, folder, for_references=True)
-        supervisor.carry_out(choose, record)
+        supervisors = self._project.local.reference_supervisors(
+            self._cell, runtime, suites, folder, len(orders)
+        )
+        shares = (list(orders.values())[first :: len(supervisors)] for first in range(len(supervisors)))
+        carry_out(*(s.work(functools.partial(choose, next(shares)), record) for s in supervisors))
 
     def _lacking(self, case_id: str, produced: Produced) -> list[Arithmetic] | None:
         """The envelopes to compute along with the reference; None if all that is needed is stored."""
@@ -196,11 +200,15 @@ class CellRun:
         if not produced.has_reference or (recording is None and examiner.is_settled(case_id, produced)):
             return None
         wanted = list(dict.fromkeys([*examiner.arithmetics, *(recording or ())]))
-        wanted = wanted if self._result.fingerprint["dispatch_modes"] else []
         stored = examiner.stored_reference(case_id, produced)
         if stored is None or not is_current(stored, produced) or self._context.request.new_reference:
             return wanted
-        return [arithmetic for arithmetic in wanted if arithmetic.key not in stored.envelopes] or None
+        return self._uncovered(wanted, stored.envelopes) or None
+
+    def _uncovered(self, wanted: Sequence[Arithmetic], keys: Collection[str]) -> list[Arithmetic]:
+        """A rough envelope is enough only for a stack that can do no better."""
+        can_do_better = self._result.fingerprint["dispatch_modes"]
+        return [a for a in wanted if a.key not in keys and (can_do_better or a.rough_key not in keys)]
 
     def _judge(self) -> None:
         if (examiner := self._examiner) is None:

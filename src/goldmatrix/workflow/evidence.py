@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from goldmatrix import tensors
 from goldmatrix.cell import Target, numbers
@@ -18,6 +18,8 @@ from goldmatrix.workflow.project import Project
 _STACK = ("torch", "torch_commit", "threads")
 _STACK_OF = {"cpu": ("cpu", "blas", "onednn"), "cuda": ("gpu", "driver", "cuda", "rocm", "cudnn", "nccl")}
 _IMPLIED_BY_TARGET = ("ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
+
+Place = TypeVar("Place", bound=Stored | str)
 
 
 def stack_of(fingerprint: Mapping[str, Any]) -> dict[str, str]:
@@ -69,8 +71,10 @@ class Examiner:
         for entry in (self.golden(case_id), self.stored_reference(case_id, produced)):
             if entry and entry.inputs == produced.inputs:
                 yield entry.tensors
-                if isinstance(entry, Reference) and self.arithmetic.key in entry.envelopes:
-                    yield entry.envelopes[self.arithmetic.key]
+                if isinstance(entry, Reference) and (
+                    found := envelope_among(entry.envelopes, self.arithmetic)
+                ):
+                    yield found
 
     def load(self, what: Stored | str) -> dict[str, Tensor]:
         """A digest alone names tensors that this run made."""
@@ -179,10 +183,16 @@ class Examiner:
             result.notes.insert(0, note)
 
 
+def envelope_among(envelopes: Mapping[str, Place], arithmetic: Arithmetic) -> Place | None:
+    return envelopes.get(arithmetic.key) or envelopes.get(arithmetic.rough_key)
+
+
 def _envelope(arithmetic: Arithmetic, stored: Reference | None, produced: Produced) -> Stored | str | None:
-    kept = stored.envelopes.get(arithmetic.key) if stored else None
-    fresh = produced.reference.envelopes.get(arithmetic.key) if produced.reference else None
-    return (kept or fresh) if is_current(stored, produced) else (fresh or kept)
+    kept: Mapping[str, Stored | str] = stored.envelopes if stored else {}
+    fresh = produced.reference.envelopes if produced.reference else {}
+    return envelope_among(
+        {**fresh, **kept} if is_current(stored, produced) else {**kept, **fresh}, arithmetic
+    )
 
 
 def _changes(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:

@@ -7,7 +7,7 @@ from goldmatrix.judge import Judge
 from goldmatrix.report import Action, Change, wording
 from goldmatrix.results import CaseResult, CellResult, Comparison, Evidence, Produced
 from goldmatrix.store import Accepted, Golden, Locks, Provenance, Reference, Stored
-from goldmatrix.workflow.evidence import Examiner, is_current, reference_failure
+from goldmatrix.workflow.evidence import Examiner, envelope_among, is_current, reference_failure
 from goldmatrix.workflow.excuses import Excuses
 from goldmatrix.workflow.project import Project
 
@@ -75,7 +75,7 @@ class Recorder:
             envelopes = (stored.envelopes if stored and stored.inputs == produced.inputs else {}) | (
                 reference.envelopes if reference else {}
             )
-            envelope = envelopes.get(examiner.arithmetic.key)
+            envelope = envelope_among(envelopes, examiner.arithmetic)
             judge = examiner.judge(case.id, produced, envelope and self._whereabouts(envelope))
             comparisons = self._compare(judge, produced, reference, "reference") if reference else []
             if reference and any(comparison.fault for comparison in comparisons):

@@ -1,0 +1,7 @@
+"""The operator table, and the sweep that the ``ops`` and ``large`` suites make over it."""
+
+from _sweep.plan import large_rows, rows
+from _sweep.run import by_formula, by_torch
+from _sweep.tables import OPERATORS
+
+__all__ = ["OPERATORS", "by_formula", "by_torch", "large_rows", "rows"]

@@ -1,0 +1,139 @@
+"""Chooses the cases of an operator: every pair of its settings, and the triples that bugs tend to need."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Iterator, NamedTuple, Sequence
+
+from _sweep.covering import Setting, cover
+from _sweep.layouts import REPEATING, layouts_for
+from _sweep.table import FLOATS, Operator
+
+_FORM_OF = {"grad": "backward", "out": "out"}
+_DEEP = ("tall", "long")  # the sizes that make long sums
+# Results, and the operands of the one iterator behind all elementwise operators, get only these layouts.
+_COMMON = ("transposed", "channels_last", "sliced", "expanded")
+_GENERAL = ("dtype", "option", "size", "values", "form")
+
+
+class _Space(NamedTuple):
+    """All that the choice depends on, so operators that are alike share the work."""
+
+    axes: tuple[tuple[str, tuple[str, ...]], ...]  # the general ones, then the layout of each tensor
+    absent: frozenset[tuple[str, str]]  # an option, and an operand that it doesn't have
+    elementwise: bool
+    selects: bool
+
+    def clash(self, a: Setting, b: Setting) -> bool:
+        (axis, value), (other, its_value) = a, b
+        odd_layout = other not in _GENERAL and its_value != "contiguous"
+        if axis == "dtype" and value not in FLOATS:
+            return b == ("form", "backward") or (other == "values" and its_value not in ("normal", "huge"))
+        if a == ("size", "empty"):
+            return odd_layout or (other == "values" and its_value != "normal")
+        if axis == "option":
+            return odd_layout and (value, other) in self.absent
+        if axis != "form":
+            return False
+        if odd_layout and other in _FORM_OF:
+            return value != _FORM_OF[other]
+        # Where an intermediate overflows or is NaN, PyTorch doesn't define the gradient.
+        if value == "backward" and other == "values":
+            return its_value not in (("normal",) if self.selects else ("normal", "far"))
+        repeats_first = other == self.axes[len(_GENERAL)][0] and its_value in REPEATING
+        return repeats_first and (value == "inplace" or (value == "backward" and self.selects))
+
+
+def rows(operator: Operator) -> list[dict[str, str]]:
+    return _rows(_space(operator, sorted(operator.sizes, key=lambda size: size != "tail")))
+
+
+def large_rows(operator: Operator) -> list[dict[str, str]]:
+    """Each option, in each layout that has kernels of its own, on sums that grow; then the other settings."""
+    space = _space(operator, ["large"])
+    axes = dict(space.axes)
+    slots = list(axes)[len(_GENERAL) :]
+    dense = _dense(axes[slots[0]])
+    layouts = [{slot: name for slot in slots if name in axes[slot]} for name in ("contiguous", dense)]
+    layouts = [{slot: name for slot, name in layout.items() if slot not in _FORM_OF} for layout in layouts]
+    far = {"dtype": axes["dtype"][0], "values": "far" if "far" in axes["values"] else "normal"}
+    needs = [{**layout, **far, "option": name} for name in axes["option"] for layout in layouts]
+    needs += [{**layout, "dtype": name} for name in FLOATS[1:] for layout in layouts]
+    needs += [
+        {"form": "backward", "values": "normal", "dtype": name} for name in FLOATS[:2] * (not space.selects)
+    ]
+    return [_labels(row) for row in cover(axes, needs, space.clash)]
+
+
+def _space(operator: Operator, sizes: Sequence[str]) -> _Space:
+    by_option = {
+        name: operator.operands(*operator.sizes["tail"], **keywords)
+        for name, keywords in operator.options.items()
+    }
+    operands = {name: operand for found in by_option.values() for name, operand in found.items()}
+    layouts = {name: layouts_for(len(operand.shape), not operand.rigid) for name, operand in operands.items()}
+    forms = ("forward", *operator.forms.split())
+    dimensions = len(next(iter(operands.values())).shape)
+    layouts.update({s: layouts_for(dimensions, s == "grad") for s in _FORM_OF if _FORM_OF[s] in forms})
+    for slot in layouts:
+        if slot in _FORM_OF or operator.elementwise:
+            layouts[slot] = tuple(name for name in layouts[slot] if name in _COMMON)
+    general = operator.dtypes, operator.options, sizes, operator.values, forms
+    axes = [*zip(_GENERAL, map(tuple, general)), *((s, ("contiguous", *odd)) for s, odd in layouts.items())]
+    absent = frozenset((option, name) for option in by_option for name in operands.keys() - by_option[option])
+    return _Space(tuple(axes), absent, operator.elementwise, operator.selects)
+
+
+@functools.lru_cache(maxsize=None)
+def _rows(space: _Space) -> list[dict[str, str]]:
+    def implied(need: dict[str, str]) -> dict[str, str]:
+        forms = [_FORM_OF[slot] for slot in _FORM_OF if need.get(slot, "contiguous") != "contiguous"]
+        return {"form": forms[0], **need} if forms else need
+
+    return [_labels(row) for row in cover(dict(space.axes), map(implied, _needs(space)), space.clash)]
+
+
+def _needs(space: _Space) -> Iterator[dict[str, str]]:
+    axes = dict(space.axes)
+    slots = list(axes)[len(_GENERAL) :]
+    # Fast paths want everything else plain, and a half dtype's limits would hide a small error.
+    plain, exact = dict.fromkeys(slots, "contiguous"), {"dtype": axes["dtype"][0]}
+
+    def crossed(*names: str, **pinned: str) -> Iterator[dict[str, str]]:
+        for values in itertools.product(*(axes[name] for name in names)):
+            yield {**pinned, **dict(zip(names, values))}
+
+    yield from crossed("dtype", "values", size="tail", **plain)
+    yield from crossed("dtype", size="tail", form="backward", values="normal", **plain)
+    if not space.elementwise:
+        yield from crossed("option", "size", values="normal", **plain, **exact)
+        yield from crossed("size", "values", **plain, **exact)
+        for slot in slots:
+            for layout in axes[slot][1:]:
+                alone = {**plain, **exact, slot: layout}
+                yield {**alone, "size": "tail"}
+                if slot not in _FORM_OF and "transposed" in axes[slot]:  # not for a vector, such as a bias
+                    yield from crossed("option", size="tail", **alone)
+                    yield from crossed("size", **alone) if layout == _dense(axes[slot]) else ()
+        if together := {
+            slot: "channels_last" for slot in slots if "channels_last" in axes[slot] and slot != "out"
+        }:
+            yield from crossed("dtype", "size", **together)
+        for size, layout in itertools.product(_DEEP, ("contiguous", "sliced")):
+            yield from crossed("option", dtype="bfloat16", size=size, **{slots[0]: layout})
+    for a, b in itertools.combinations(axes, 2):
+        if a in _GENERAL:
+            yield from crossed(a, b)
+        elif not space.elementwise:
+            yield from (need for need in crossed(a, b) if need[a] == need[b])
+
+
+def _dense(layouts: Sequence[str]) -> str:
+    """The layout that is most likely to have a kernel of its own."""
+    return "channels_last" if "channels_last" in layouts else "transposed"
+
+
+def _labels(row: dict[str, str]) -> dict[str, str]:
+    """What goes into the id."""
+    return {axis: value for axis, value in row.items() if value not in ("", "contiguous")}
