@@ -143,7 +143,8 @@ def test_the_invariants_work_in_a_program_of_one_s_own(tmp_path):
     program = f"""if True:
         import sys, torch, torch.distributed as dist
         from goldmatrix import invariants
-        dist.init_process_group("gloo", "{(tmp_path / "meeting").as_uri()}", world_size=2, rank=int(sys.argv[1]))
+        meeting = "{(tmp_path / "meeting").as_uri()}"
+        dist.init_process_group("gloo", meeting, world_size=2, rank=int(sys.argv[1]))
         torch.manual_seed(0)
         try:
             invariants.distinct_across_ranks(torch.randn(4), "the noise")

@@ -21,7 +21,7 @@ class _Space(NamedTuple):
     """All that the choice depends on, so operators that are alike share the work."""
 
     axes: tuple[tuple[str, tuple[str, ...]], ...]  # the general ones, then the layout of each tensor
-    absent: frozenset[tuple[str, str]]  # an option, and an operand that it doesn't have
+    unfit: frozenset[tuple[str, ...]]  # an option, an operand, and a layout that it can't have there
     elementwise: bool
     selects: bool
 
@@ -33,7 +33,7 @@ class _Space(NamedTuple):
         if a == ("size", "empty"):
             return odd_layout or (other == "values" and its_value != "normal")
         if axis == "option":
-            return odd_layout and (value, other) in self.absent
+            return (value, other, its_value) in self.unfit
         if axis != "form":
             return False
         if odd_layout and other in _FORM_OF:
@@ -71,18 +71,29 @@ def _space(operator: Operator, sizes: Sequence[str]) -> _Space:
         name: operator.operands(*operator.sizes["tail"], **keywords)
         for name, keywords in operator.options.items()
     }
-    operands = {name: operand for found in by_option.values() for name, operand in found.items()}
-    layouts = {name: layouts_for(len(operand.shape), not operand.rigid) for name, operand in operands.items()}
+    fitting = {
+        (option, name): layouts_for(len(operand.shape), not operand.rigid)
+        for option, found in by_option.items()
+        for name, operand in found.items()
+    }
+    layouts: dict[str, tuple[str, ...]] = {}
+    for (_, name), fits in fitting.items():
+        layouts[name] = tuple(dict.fromkeys([*layouts.get(name, ()), *fits]))
+    unfit = frozenset(
+        (option, name, layout)
+        for option in by_option
+        for name in layouts
+        for layout in set(layouts[name]).difference(fitting.get((option, name), ()))
+    )
     forms = ("forward", *operator.forms.split())
-    dimensions = len(next(iter(operands.values())).shape)
+    dimensions = len(next(iter(next(iter(by_option.values())).values())).shape)
     layouts.update({s: layouts_for(dimensions, s == "grad") for s in _FORM_OF if _FORM_OF[s] in forms})
     for slot in layouts:
         if slot in _FORM_OF or operator.elementwise:
             layouts[slot] = tuple(name for name in layouts[slot] if name in _COMMON)
     general = operator.dtypes, operator.options, sizes, operator.values, forms
     axes = [*zip(_GENERAL, map(tuple, general)), *((s, ("contiguous", *odd)) for s, odd in layouts.items())]
-    absent = frozenset((option, name) for option in by_option for name in operands.keys() - by_option[option])
-    return _Space(tuple(axes), absent, operator.elementwise, operator.selects)
+    return _Space(tuple(axes), unfit, operator.elementwise, operator.selects)
 
 
 @functools.lru_cache(maxsize=None)
@@ -109,6 +120,9 @@ def _needs(space: _Space) -> Iterator[dict[str, str]]:
     if not space.elementwise:
         yield from crossed("option", "size", values="normal", **plain, **exact)
         yield from crossed("size", "values", **plain, **exact)
+        # An option may have its own kernel, whose scalar and vector loops each have to pass NaN on.
+        for size, values in itertools.product(("short", "tail"), ("nan", "inf")):
+            yield from crossed("option", size=size, values=values, **plain, **exact)
         for slot in slots:
             for layout in axes[slot][1:]:
                 alone = {**plain, **exact, slot: layout}

@@ -119,9 +119,9 @@ def _summarised(row: Row, outputs: Mapping[str, torch.Tensor]) -> dict[str, Any]
             kept[name] = output
             continue
         flat = _numpy(output).ravel()
-        kept[f"{name}.shape"] = torch.from_numpy(np.array(output.shape))
+        kept[f"{name}.shape"] = torch.empty(0, *output.shape)
         kept[f"{name}.sample"] = torch.from_numpy(summary.sample(flat)).to(output.dtype)
-        kept[f"{name}.sums"] = torch.from_numpy(summary.sums(flat, row.dtype))
+        kept[f"{name}.sums"] = torch.from_numpy(summary.sums(flat, row.dtype, row.values))
     return kept
 
 

@@ -20,13 +20,17 @@ def sample(flat: Array) -> Array:
     return flat[_plan(len(flat))[0]]
 
 
-def sums(flat: Array, dtype: str) -> Array:
+def sums(flat: Array, dtype: str, values: str) -> Array:
     """Each run of elements, summed with random signs, so that one wrong or misplaced element shows."""
     _, signs, starts = _plan(len(flat))
     if flat.dtype.kind != "f" or dtype not in FLOATS:
         return np.add.reduceat(flat.astype(np.int64) * signs, starts)
-    # What overflows is infinite here and finite in the reference. Clipped, both are the same.
-    flat = flat.clip(-FLOATS[dtype].largest, FLOATS[dtype].largest)
+    if values in ("nan", "inf", "special"):
+        # NaN and infinity would hide the rest of their run, so numbers stand in for them.
+        flat = np.where(np.isnan(flat), 48, flat.clip(-64, 64))
+    else:
+        # What overflows is infinite here and finite in the reference. Clipped, both are the same.
+        flat = flat.clip(-FLOATS[dtype].largest, FLOATS[dtype].largest)
     # The scale keeps a sum as large as its elements.
     return np.add.reduceat(flat.astype(np.float64) * signs, starts) / math.sqrt(len(flat) / _SUMS)
 

@@ -61,7 +61,7 @@ def compare(
         result.fault = "nonfinite" if misplaced else "values"
     elif tolerance.name != "override":
         vague = limit_sizes.value * tolerance.rms_share > max(
-            weakest * sizes.value, _negligible(actual.dtype)
+            weakest * sizes.value, _negligible(tolerance.working_dtype)
         )
         result.inconclusive = vague or unbounded > weakest * actual.data.size
     return result

@@ -28,6 +28,10 @@ class Tolerance(Protocol):
     def sigma_share(self) -> float:
         """The standard deviation of honest rounding, as a share of the limit; zero if unknown."""
 
+    @property
+    def working_dtype(self) -> str:
+        """The dtype whose rounding and underflow the limits allow for."""
+
     def limits(self, expected: "Array", start: int) -> "Array":
         """For the flat slice of the output that begins at ``start``. ``expected`` is finite."""
 
@@ -57,12 +61,16 @@ class Derived:
     def sigma_share(self) -> float:
         return 1 / (self.factors.element * self.spread)
 
+    @property
+    def working_dtype(self) -> str:
+        # The case's, or a result that is wrongly narrow would excuse itself. Casts are in sigma.
+        return self.case_dtype if {self.case_dtype, self.dtype} <= FLOATS.keys() else self.dtype
+
     def limits(self, expected: "Array", start: int) -> "Array":
         sigma = self.sigma.values(start, start + len(expected))
         if self.dtype not in FLOATS:
             return np.where(np.isinf(sigma), np.inf, 0.0)
-        # The case's dtype, or a result that is wrongly narrow would excuse itself. Casts are in sigma.
-        dtype = self.case_dtype if self.case_dtype in FLOATS else self.dtype
+        dtype = self.working_dtype
         form = FLOATS[dtype]
         last_rounding = form.roundoff / 2 * np.maximum(np.abs(expected), form.smallest_normal)
         limits: Array = np.hypot(sigma, last_rounding) * (self.factors.element * self.spread)
@@ -80,6 +88,10 @@ class Fixed:
     sigma_share: float = 0.0
     moved: Tensor | None = None  # from a rough envelope
     moved_factor: float = 0.0
+
+    @property
+    def working_dtype(self) -> str:
+        return self.dtype
 
     def limits(self, expected: "Array", start: int) -> "Array":
         size = np.abs(expected)

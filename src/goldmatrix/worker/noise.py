@@ -21,6 +21,7 @@ from goldmatrix.worker.operators import (
     kind_of,
     narrow_depth,
     product_depth,
+    repeated_lookups,
     sum_depth,
     transform_depth,
 )
@@ -59,11 +60,15 @@ class Noise(OperatorMode):
     def on_call(self, call: Call) -> Any:
         kind = kind_of(call.operator, call.arguments)
         operands = [t for t in tensors_in(list(call.arguments.values())) if _is_float(t)]
-        if kind is not Kind.EXACT:
+        if kind is Kind.EXACT:
+            return call.run()
+        result = self._noisy(call, kind, operands) if self._gain else call.run()
+        if operands or _results(call, result):  # integer arithmetic is exact
             self.values_read += 1 + sum(operand.numel() for operand in operands)
             self.is_componentwise &= is_componentwise(call.operator, kind)
-        if kind is Kind.EXACT or not self._gain:
-            return call.run()
+        return result
+
+    def _noisy(self, call: Call, kind: Kind, operands: list[torch.Tensor]) -> Any:
         # Float64 stands for the case's dtype. Any other is what the case asked for.
         asked = call.arguments["self"].dtype if "src" in call.read else call.arguments.get("dtype")
         dtypes = [asked] if asked else [t.dtype for t in operands if t.dim()] or [t.dtype for t in operands]
@@ -94,7 +99,7 @@ class Noise(OperatorMode):
         seeded = torch.Tag.nondeterministic_seeded in call.operator.tags  # must not draw twice
         sizes = list(call.written.values()) or ([] if seeded else call.run())
         depth = sum_depth(call.operator, call.arguments, list(tensors_in(sizes)))
-        repeats = equal_terms(call.arguments, factors=1)
+        repeats = max(equal_terms(call.arguments, factors=1), repeated_lookups(call.operator, call.arguments))
         error = _sum_error(form, depth, repeats)
         if form.bits < 24:
             narrow = narrow_depth(call.operator, call.arguments)

@@ -39,11 +39,13 @@ _NAMES = {
         slice_backward slice_scatter sort stack take threshold threshold_backward topk tril triu trunc uniform
         unsafe_split unsafe_split_with_sizes upsample_nearest1d upsample_nearest2d upsample_nearest3d
         _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d where zero zeros
-        zeros_like
+        zeros_like _unique _unique2 unique_consecutive unique_dim int_repr
         all any bucketize count_nonzero eq equal ge gt isin isinf isnan isneginf isposinf le logical_and
         logical_not logical_or logical_xor lt ne nonzero searchsorted signbit
     """,
-    Kind.ROUNDED: "_to_copy add arange copy div leaky_relu mul reciprocal remainder rsub sqrt sub",
+    Kind.ROUNDED: """
+        _to_copy add arange copy div leaky_relu mul quantize_per_tensor reciprocal remainder rsub sqrt sub
+    """,
     Kind.FUNCTION: """
         acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 pow rsqrt
         sigmoid sin sinh tan tanh
@@ -131,11 +133,20 @@ def narrow_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     index = next(part for part in index if part is not None) if isinstance(index, (list, tuple)) else index
     if "scatter" in name_of(operator) and index.dim():
         return float(index.shape[arguments["dim"]])
+    return _most_repeats(index)
+
+
+def repeated_lookups(operator: Any, arguments: Mapping[str, Any]) -> float:
+    """A bag adds the same row each time that it meets the same index."""
+    return _most_repeats(arguments["indices"]) if "embedding_bag" in name_of(operator) else 1
+
+
+def _most_repeats(index: torch.Tensor) -> float:
     return float(index.unique(return_counts=True)[1].max()) if index.numel() else 1
 
 
 def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
-    """How often a sum may meet one term, because its ``factors`` largest operands are constant along a side."""
+    """How often a sum may meet one term, as its ``factors`` largest operands are constant along a side."""
     operands = [v for v in arguments.values() if isinstance(v, torch.Tensor) and v.is_floating_point()]
     operands = sorted(
         (x for x in operands if x.layout == torch.strided and not x.is_nested), key=torch.Tensor.numel

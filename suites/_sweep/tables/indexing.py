@@ -124,6 +124,8 @@ MASKED = {
 PAIRS = {"operands": lambda *shape, **_: {"x": data(*shape), "y": data(*shape)}, "forms": "backward out"}
 TRIANGLES = {"options": each("diagonal", main=0, above=2, below=-1), "forms": "backward inplace out"}
 LOOKUPS = {"sizes": TABLES, "dtypes": FLOATS, "values": ("normal", "far")}
+# Their operand gives only the length, the dtype and the device.
+RAMPS = {"sizes": {"one": (1,), "short": (3,), "tail": (67,), "long": (20011,)}, "forms": ""}
 
 OPERATORS = [
     move(
@@ -318,6 +320,21 @@ OPERATORS = [
         call=lambda x: x.t().contiguous(),
         sizes={"one": (1, 1), "short": (2, 3), "tail": (35, 67), "block": (130, 270)},
         large=(2000, 1100),
+    ),
+    move(
+        "arange",
+        lambda x, step: 3 + step * np.arange(x.size, dtype=x.dtype),
+        call=lambda x, step: torch.arange(3, 3 + step * len(x), step, dtype=x.dtype, device=x.device),
+        options=each("step", up=1, down=-2),
+        dtypes=(*FLOATS, "int64"),
+        **RAMPS,
+    ),
+    move(
+        "linspace",
+        lambda x: np.linspace(1, 4, len(x)),
+        call=lambda x: torch.linspace(1, 4, len(x), dtype=x.dtype, device=x.device),
+        dtypes=FLOATS,
+        **RAMPS,
     ),
     move(
         "quantize",

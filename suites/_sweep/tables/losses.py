@@ -188,9 +188,8 @@ OPERATORS = [
         reduced(lambda x, near, far, margin, eps: length(x - near, -1) - length(x - far, -1) + margin),
         operands=lambda *shape, **_: {"x": data(*shape), "near": weights(*shape), "far": weights(*shape)},
         sizes=without(LOGITS, "tall", "long"),
-        options={
-            "": {"margin": 64.0, "eps": 0.0, "reduction": "none"}
-        },  # so wide that the hinge never closes
+        # The margin is so wide that the hinge never closes.
+        options={"": {"margin": 64.0, "eps": 0.0, "reduction": "none"}},
         values=["normal"],
     ),
     loss(
