@@ -61,7 +61,7 @@ def _as_laid_out(row: Row, t: Context) -> dict[str, torch.Tensor]:
     def placed(name: str, laid: Laid, dtype: torch.dtype | None = None) -> torch.Tensor:
         memory = t.tensor(laid.memory).to(dtype)
         watched[name] = laid, memory, _numpy(memory).copy()
-        return memory.as_strided(laid.shape, laid.strides, laid.offset).detach()
+        return memory.as_strided(laid.shape, laid.strides, laid.offset)
 
     operands = {name: placed(name, laid) for name, laid in inputs_of(row).items()}
     outputs = _forward(row, operands, "inplace" if row.form == "inplace" else "forward")

@@ -89,6 +89,7 @@ class KnownIssue(Section):
     reason: Annotated[str, Field(min_length=1)]
     output: Many[str] = ()
     message: str = ""
+    reproducer: str = ""  # for people; goldmatrix never runs it
     cell: Where = Field(default_factory=Where)
     expires: Annotated[datetime.date, BeforeValidator(_day)] = datetime.date.max
 

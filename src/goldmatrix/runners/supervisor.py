@@ -59,6 +59,7 @@ def carry_out(*works: Work) -> None:
 class Supervisor:
     def __init__(self, runtime: Runtime, launch: Launch, job: Job, folder: Path) -> None:
         self._runtime, self._launch, self._job, self._folder = runtime, launch, job, folder
+        self._compiled = folder / "compiled"
         self._starts = 0
 
     def work(self, choose: Callable[[Ready], list[Order]], report: Callable[[Outcome], None]) -> Work:
@@ -85,6 +86,8 @@ class Supervisor:
                 if isinstance(event, Outcome) and event.case in pending:
                     finish(event)
             raise
+        finally:
+            shutil.rmtree(self._compiled, ignore_errors=True)
 
     def _run_worker(
         self, on_ready: Callable[[Ready], None], pending: dict[str, Order], finish: Callable[[Outcome], None]
@@ -93,7 +96,12 @@ class Supervisor:
         folder = self._folder / str(self._starts)
         folder.mkdir(parents=True)
         (folder / protocol.JOB_FILE).write_text(json.dumps(vars(self._job)), encoding="utf-8")
-        launch = dataclasses.replace(self._launch, arguments=[*self._launch.arguments, str(folder)])
+        launch = dataclasses.replace(
+            self._launch,
+            arguments=[*self._launch.arguments, str(folder)],
+            # Inductor's cache ignores the instruction set: code from another cell gives NaN in this one.
+            environment={"TORCHINDUCTOR_CACHE_DIR": str(self._compiled), **self._launch.environment},
+        )
         current, began, worked, refusal = "", 0.0, False, None
         with self._runtime.start(launch) as poll:
             watch = _Watch(folder / protocol.EVENTS_FILE, poll)

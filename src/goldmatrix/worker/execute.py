@@ -189,7 +189,7 @@ def _reference_mode() -> ContextManager[Any]:
 
 def describe(error: BaseException) -> str:
     """The error in one line, with the last place in the user's own code."""
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+    libraries = tuple(str(Path(file).parent) for file in (torch.__file__, __file__, traceback.__file__))
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
     place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
     kind = "" if isinstance(error, DefinitionError) else f"{type(error).__name__}: "

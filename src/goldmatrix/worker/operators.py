@@ -122,7 +122,7 @@ def cancelled_term(operator: Any, arguments: Mapping[str, Any]) -> torch.Tensor 
         return torch.abs(arguments["grad_output"]) * (1 + torch.abs(arguments["self"])) / 2
     if name in ("elu", "celu"):
         return torch.le(arguments["self"], 0).double()
-    return 1.0 if name in ("_log_softmax", "logsumexp", "logcumsumexp") else None
+    return 1.0 if name in ("_log_softmax", "logaddexp", "logsumexp", "logcumsumexp") else None
 
 
 def narrow_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
@@ -137,7 +137,9 @@ def narrow_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
 
 
 def repeated_lookups(operator: Any, arguments: Mapping[str, Any]) -> float:
-    """A bag adds the same row each time that it meets the same index."""
+    """A bag adds the same row each time that it meets an index, and a loss the same weight for a class."""
+    if name_of(operator).startswith("nll_loss") and arguments.get("weight") is not None:
+        return _most_repeats(arguments["target"])
     return _most_repeats(arguments["indices"]) if "embedding_bag" in name_of(operator) else 1
 
 
@@ -175,6 +177,8 @@ def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     if "linalg" in name_of(operator):
         # A solver sweeps over its matrix many times.
         return float(max(max(operand.shape[-2:]) for operand in operands) ** 2)
+    if name_of(operator) == "_trilinear":  # it sums over two sides at once
+        return float(max(operand.numel() / max(1, min(operand.shape)) for operand in operands))
     left = next((arguments[name] for name in ("mat1", "batch1", "mat") if name in arguments), operands[0])
     return float(left.shape[-1] * (len(left) if name_of(operator) == "addbmm" else 1))
 
@@ -197,9 +201,11 @@ def sum_depth(operator: Any, arguments: Mapping[str, Any], results: Sequence[tor
     operands = [value for value in arguments.values() if isinstance(value, torch.Tensor) and value.dim()]
     if not operands:
         return 1
-    if "upsample" in name_of(operator):
-        # The source coordinate is itself rounded, which costs as many roundoffs as it is large.
-        return (2.0 * max(size for tensor in (*operands, *results) for size in tensor.shape[2:])) ** 2
+    if "upsample" in name_of(operator) or "grid_sampler" in name_of(operator):
+        # The source coordinate is rounded up to four times, each costing as many roundoffs as it is large.
+        side = max(size for tensor in (*operands, *results) for size in tensor.shape[2:] or [1])
+        # A cubic weight is what is left of terms that add up to about 30.
+        return (4.0 * side + 30 * ("bicubic" in name_of(operator))) ** 2
     largest = max(operands, key=torch.Tensor.numel)
     dim = arguments.get("dim")
     along = largest.shape[dim if isinstance(dim, int) and -largest.dim() <= dim < largest.dim() else -1]

@@ -209,7 +209,8 @@ def _with_other_inputs(result: CaseResult, produced: Produced, entry: Golden | R
     if entry.source == produced.source:
         result.notes.append(
             "Its source is the same. If t.tensor or keep_weights got values that torch computed, "
-            "their last bits differ between machines: compute them after t.tensor, or load them from a file."
+            "their last bits differ between machines: compute them after t.tensor, or load them from a file. "
+            "If it draws values in the shape of a result, that shape may be wrong on this stack."
         )
     return result
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Callable
 
 import numpy as np
 import torch
 
 from _sweep.autodiff import Array
-from _sweep.operands import WITH_NAN, Operand, constant, data, fan_in, weights
+from _sweep.operands import WITH_NAN, Operand, Source, constant, data, fan_in, weights
 from _sweep.table import FLOATS, SINGLE, each, family
 from _sweep.tables.common import length, transposed, without
+from goldmatrix import skip
 
 # batch, rows, depth, columns
 SIZES = {
@@ -52,12 +54,20 @@ def outer(a: Array, b: Array) -> Array:
 
 
 def int8(*shape: int) -> Operand:
-    return Operand(shape, lambda source, count: source.integers(-128, 128, count).astype(np.int8), False)
+    """Seven bits, as quantisers use where there is no VNNI; or all eight, for the kind "huge"."""
+
+    def make(source: Source, count: int) -> Array:
+        bound = 128 if source.kind == "huge" else 64
+        return source.integers(-bound, bound, count).astype(np.int8)
+
+    return Operand(shape, make, False)
 
 
 def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if a.is_cuda:  # cuBLASLt takes no other layout
         a, b = a.contiguous(), b.t().contiguous().t()
+    elif "ONEDNN_MAX_CPU_ISA" in os.environ and (b > 63).any():
+        skip("eight full bits need VNNI, which torch finds on the CPU but this cell denies to oneDNN")
     return torch._int_mm(a, b)
 
 
@@ -152,7 +162,7 @@ OPERATORS = [
         operands=lambda _, m, k, n: {"a": int8(m, k), "b": int8(k, n)},
         sizes=INT8_SIZES,
         dtypes=["int8"],
-        values=["normal"],
+        values=("normal", "huge"),
         forms="",
         since="2.4",
     ),
