@@ -11,6 +11,7 @@ from typing import Any, Callable
 import _networks
 import numpy as np
 import torch
+from _releases import is_before
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -155,7 +156,7 @@ def deterministic_mode(t: Context, work: str) -> object:
         except RuntimeError as error:
             if "CUBLAS_WORKSPACE_CONFIG" in str(error):
                 skip("deterministic mode needs CUBLAS_WORKSPACE_CONFIG=:4096:8 in the cell's environment")
-            if "does not have a deterministic implementation" in str(error):
+            if "does not have a deterministic implementation" in str(error) and is_before("1.9"):
                 skip(f"this release has no deterministic {work} on this device")
             raise
         invariants.equal(runs, "in deterministic mode")

@@ -12,7 +12,7 @@ from typing import Any, ContextManager
 import _networks
 import torch
 from _networks import gradients
-from _releases import needs
+from _releases import is_before, needs
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -63,14 +63,18 @@ def encoder_layer(t: Context, activation: str) -> object:
     return with_gradients_if_smooth(t, y, net, activation)
 
 
-@case(dtypes=FLOATS, params={"activation": ["relu", "gelu"]})
-def encoder_layer_inference(t: Context, activation: str) -> object:
-    """Takes the fused fast path, where a release has one."""
+@case(dtypes=FLOATS, params={"activation": ["relu", "gelu"], "mask": ["padding", "boolean", "additive"]})
+def encoder_layer_inference(t: Context, activation: str, mask: str) -> object:
+    """Without gradients, it takes a fused path. As many samples as tokens let that mix up the masks."""
     needs("1.9", "batch_first")
     net = t.module(nn.TransformerEncoderLayer(32, 4, 64, 0.0, activation, batch_first=True)).eval()
-    hidden = padding(t, 11, 6, 1)
-    with torch.no_grad():
-        return net(t.randn(3, 11, 32), src_key_padding_mask=hidden)[~hidden]
+    x, hidden = t.randn(5, 5, 32), padding(t, 5, 3, 1, 4, 2)
+    masks = {"padding": (None, hidden), "boolean": (hidden, None), "additive": (t.randn(5, 5), None)}
+
+    def encoded() -> Any:
+        return net(x, *masks[mask])[~hidden]
+
+    return t.alike(plain=encoded, fused=torch.no_grad()(encoded))
 
 
 @case(dtypes=FLOATS, params={"activation": ["relu", "gelu"]})
@@ -100,7 +104,11 @@ def diffusion_step(t: Context) -> object:
 def autocast_to(t: Context, dtype: str) -> ContextManager[Any]:
     if dtype == "off":
         return contextlib.nullcontext()
-    needs({"bfloat16": "1.10", "float16": "2.2"}[dtype], f"autocast to {dtype} on every device")
+    if dtype == "float16" and t.device.type == "cuda" and is_before("2.2"):
+        return torch.cuda.amp.autocast()
+    if t.dtype == torch.float64 and is_before("2.2"):
+        return contextlib.nullcontext()  # autocast leaves float64 alone
+    needs({"bfloat16": "1.10", "float16": "2.2"}[dtype], f"autocast to {dtype} on this device")
     if dtype == "bfloat16" and t.device.type == "cuda" and torch.cuda.get_device_capability(0)[0] < 8:
         skip("this GPU has no bfloat16, which came with Ampere")
     return torch.autocast(t.device.type, dtype=getattr(torch, dtype))

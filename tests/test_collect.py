@@ -92,3 +92,15 @@ def test_a_function_that_is_a_parameter_is_part_of_the_source(load):
 def test_a_case_that_cant_work_is_refused(load, text, message):
     with pytest.raises(DefinitionError, match=re.escape(message)):
         load(text)
+
+
+def test_a_loop_can_declare_cases_by_name(load):
+    loop = "for name in {}:\n    @case(name=name)\n    def f(t): ...\n"
+    assert [case.id for case in load(loop.format(["exp", "log"]))] == [
+        "mine::exp[float32]",
+        "mine::log[float32]",
+    ]
+    with pytest.raises(DefinitionError, match="exp"):
+        load(loop.format(["exp", "exp"]))
+    with pytest.raises(DefinitionError, match="letters, digits"):
+        load(loop.format(["a[b]"]))

@@ -114,11 +114,14 @@ def test_a_dead_or_hung_rank_costs_one_case_and_leaves_no_process(workspace):
                 raise ValueError("only here")
             if t.rank == 1 and fault == "skips":
                 skip("only here")
+            if fault == "skips":
+                return 0
             invariants.equal_on_all_ranks(1, "one")
 
         @on_ranks(2)
-        def before(t):
-            invariants.equal_on_all_ranks(1, "one")
+        def skips_late(t):
+            time.sleep(3 * t.rank)
+            skip("everywhere")
 
         @on_ranks(2, timeout=3)
         def hangs(t):
@@ -133,7 +136,16 @@ def test_a_dead_or_hung_rank_costs_one_case_and_leaves_no_process(workspace):
     workspace.suite(HEAD, faults)
     done = workspace("run").expect(1, "rank 1: its process died", "rank 1 skipped, but not all did")
     done.expect(1, "ValueError: only here", "time limit of 3 s")
-    assert list(done.verdicts.values()) == ["new", "new", "error", "error", "error", "new", "error", "new"]
+    assert list(done.verdicts.values()) == [
+        "new",
+        "new",
+        "error",
+        "error",
+        "error",
+        "skipped",
+        "error",
+        "new",
+    ]
     pids = (workspace.folder / "pids").read_text().split()
     assert set(pids[:2]) == set(pids[2:4]), "the group was not reused"
     assert not any(map(is_running, pids))

@@ -1,5 +1,7 @@
 """The built-in suites through the real command: on a healthy torch, a faulty one, and a stand-in A100."""
 
+import json
+import os
 import re
 import subprocess
 import sys
@@ -141,3 +143,53 @@ def test_the_models_pass_with_derived_tolerances(workspace):
     )
     assert set(done.expect(0).verdicts.values()) == {"new"}
     assert {c["tolerance"] for case in done.cases.values() for c in case["comparisons"]} == {"derived"}
+
+
+def test_training_that_leaves_something_unsynchronised_fails(workspace):
+    """SyncBatchNorm has no CPU kernel, so a plain one of ours stands in for it."""
+    workspace.write(
+        "matrix.yaml", f"{MATRIX}worker: {{pythonpath: [{json.dumps(str(REPOSITORY / 'suites'))}]}}"
+    )
+    workspace.suite("""
+        import distributed
+        from torch.distributed.nn import all_reduce
+
+        def shared_statistics(self, x):
+            if not self.training:
+                return torch.nn.BatchNorm2d.forward(self, x)
+            count = all_reduce(torch.tensor(x[:, 0].numel()))
+            mean = all_reduce(x.sum((0, 2, 3), keepdim=True)) / count
+            variance = all_reduce((x - mean).square().sum((0, 2, 3), keepdim=True)) / count
+            with torch.no_grad():
+                self.running_mean.lerp_(mean.flatten(), 0.1)
+                self.running_var.lerp_(variance.flatten() * count / (count - 1), 0.1)
+            y = (x - mean) / (variance + self.eps).sqrt()
+            return y * self.weight[:, None, None] + self.bias[:, None, None]
+
+        @case(ranks=2, start="fork", params={"lacking": ["nothing", "statistics", "gradients"]})
+        def trains(t, lacking):
+            def convert(net):
+                if lacking != "statistics":
+                    net[1].__class__ = type("Shared", (torch.nn.BatchNorm2d,), {"forward": shared_statistics})
+                return net
+
+            torch.nn.SyncBatchNorm.convert_sync_batchnorm = convert
+            if lacking == "gradients":
+                distributed.DistributedDataParallel = lambda net, *_, **__: net
+            training = distributed.Training(t, distributed.batch_sizes(t, "unequal"), normalised=True)
+            return t.alike(alone=training.alone, ddp=training.with_ddp)
+    """)
+    done = workspace("run").expect(1, "rank0.ddp.moved: ", "the weights after training: rank 1 differs")
+    assert list(done.verdicts.values()) == ["new", "failed", "failed"]
+
+
+def test_references_that_are_shared_out_equal_those_of_one_worker(workspace):
+    workspace.suite(
+        "@case(params={'n': range(1, 501)})\ndef total(t, n):\n    return t.randn(n).cumsum(0)[-1]"
+    )
+    together = workspace("run").expect(0, "500 new")
+    workers = list(together.folder.glob("cells/*/references*.log"))
+    assert len(workers) == min(2, len(os.sched_getaffinity(0)) if sys.platform == "linux" else 2)
+    alone = workspace("run", "-k", "n=49").expect(0, "11 new").cases
+    for name, case in alone.items():
+        assert case["comparisons"] == together.cases[name]["comparisons"]

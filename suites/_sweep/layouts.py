@@ -11,6 +11,8 @@ from _sweep.autodiff import Array
 _PERMUTED = ("transposed", "permuted", "channels_last")
 _GAPPED = ("sliced", "strided")
 REPEATING = ("expanded", "broadcast", "overlapping")
+# Smaller tensors, which the operator itself broadcasts.
+SHRUNK = ("column", "scalar")
 
 _FEWEST_DIMENSIONS = {"sliced": 1, "expanded": 1, "permuted": 3, "channels_last": 4}
 
@@ -44,6 +46,8 @@ class Laid(NamedTuple):
 
 def laid_out(values: Array, layout: str) -> Laid:
     """Gaps hold NaN, so a kernel that reads one shows. A repeating layout keeps only some of the values."""
+    if layout in SHRUNK:
+        values = values[..., :1] if layout == "column" else values.ravel()[:1].reshape(())
     shape = values.shape
     if not values.size or layout not in layouts_for(len(shape), True):
         return Laid(values.ravel(), shape, _strides(shape, range(len(shape))), 0)

@@ -17,6 +17,9 @@ WITH_INFINITY = (*WITH_NAN, "inf")
 # For operators whose elements don't meet: every exponent, and NaN, infinities, zeros and ones all over.
 ANYTHING = (*FINITE, "wide", "special")
 
+# These put NaN or infinity among normal values.
+NONFINITE = ("nan", "inf", "overflowed", "masked", "special")
+
 _SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0])
 
 
@@ -53,9 +56,12 @@ class Source(Stream):
         count = len(values)
         if self.kind == "special":
             return np.where(self.uniform(count) < 0.4, _SPECIAL[self.integers(0, 7, count)], values)
-        if self.kind in ("nan", "inf") and count:
+        if self.kind == "masked":
+            return np.where((self.uniform(count) < 0.5) | (np.arange(count) < 2), -np.inf, values)
+        if self.kind in NONFINITE and count:
             places = self.integers(0, count, 1 if count < 256 else 3)
-            values[places] = np.nan if self.kind == "nan" else np.copysign(np.inf, values[places])
+            signed = np.copysign(np.inf, values[places])
+            values[places] = {"nan": np.nan, "inf": signed, "overflowed": np.inf}[self.kind]
         return values
 
     def shuffled(self, count: int) -> Array:
@@ -84,7 +90,8 @@ class Operand(NamedTuple):
     shape: tuple[int, ...]
     make: Callable[[Source, int], Array]  # flat values, from a source and their count
     learned: bool = True  # it gets a gradient
-    rigid: bool = False  # its values have a structure, which a layout that repeats them would break
+    rigid: bool = False  # a layout that repeats its values would break their structure, or make them cancel
+    shrinks: tuple[str, ...] = ()  # the smaller shapes from which the operator broadcasts it
 
 
 def data(*shape: int) -> Operand:
@@ -126,6 +133,10 @@ def fan_in(*shape: int) -> Operand:
 
 def constant(operand: Operand) -> Operand:
     return operand._replace(learned=False)
+
+
+def rigid(operand: Operand) -> Operand:
+    return operand._replace(rigid=True)
 
 
 def indices(*shape: int, below: int, dtype: str = "int64") -> Operand:

@@ -7,13 +7,13 @@ import itertools
 from typing import Iterator, NamedTuple, Sequence
 
 from _sweep.covering import Setting, cover
-from _sweep.layouts import REPEATING, layouts_for
+from _sweep.layouts import REPEATING, SHRUNK, layouts_for
 from _sweep.table import FLOATS, Operator
 
 _FORM_OF = {"grad": "backward", "out": "out"}
 _DEEP = ("tall", "long")  # the sizes that make long sums
 # Results, and the operands of the one iterator behind all elementwise operators, get only these layouts.
-_COMMON = ("transposed", "channels_last", "sliced", "expanded")
+_COMMON = ("transposed", "channels_last", "sliced", "expanded", *SHRUNK)
 _GENERAL = ("dtype", "option", "size", "values", "form")
 
 
@@ -41,7 +41,7 @@ class _Space(NamedTuple):
         # Where an intermediate overflows or is NaN, PyTorch doesn't define the gradient.
         if value == "backward" and other == "values":
             return its_value not in (("normal",) if self.selects else ("normal", "far"))
-        repeats_first = other == self.axes[len(_GENERAL)][0] and its_value in REPEATING
+        repeats_first = other == self.axes[len(_GENERAL)][0] and its_value in REPEATING + SHRUNK
         return repeats_first and (value == "inplace" or (value == "backward" and self.selects))
 
 
@@ -72,7 +72,7 @@ def _space(operator: Operator, sizes: Sequence[str]) -> _Space:
         for name, keywords in operator.options.items()
     }
     fitting = {
-        (option, name): layouts_for(len(operand.shape), not operand.rigid)
+        (option, name): layouts_for(len(operand.shape), not operand.rigid) + operand.shrinks
         for option, found in by_option.items()
         for name, operand in found.items()
     }
@@ -127,8 +127,8 @@ def _needs(space: _Space) -> Iterator[dict[str, str]]:
             for layout in axes[slot][1:]:
                 alone = {**plain, **exact, slot: layout}
                 yield {**alone, "size": "tail"}
-                if slot not in _FORM_OF and "transposed" in axes[slot]:  # not for a vector, such as a bias
-                    yield from crossed("option", size="tail", **alone)
+                if slot != "out" and "transposed" in axes[slot]:  # not for a vector, such as a bias
+                    yield from crossed("option", size="tail", **alone) if slot != "grad" else ()
                     yield from crossed("size", **alone) if layout == _dense(axes[slot]) else ()
         if together := {
             slot: "channels_last" for slot in slots if "channels_last" in axes[slot] and slot != "out"
@@ -136,6 +136,9 @@ def _needs(space: _Space) -> Iterator[dict[str, str]]:
             yield from crossed("dtype", "size", **together)
         for size, layout in itertools.product(_DEEP, ("contiguous", "sliced")):
             yield from crossed("option", dtype="bfloat16", size=size, **{slots[0]: layout})
+    # Sums stall in bfloat16, but in float16 they overflow.
+    for size in (*_DEEP, "block") if len(axes["option"]) > 1 or not space.elementwise else ():
+        yield from crossed("option", dtype="float16", size=size, **plain)
     for a, b in itertools.combinations(axes, 2):
         if a in _GENERAL:
             yield from crossed(a, b)

@@ -23,7 +23,8 @@ _REFUSALS = [
     _Refusal(
         "1.12", " empty ", "non-empty|batch mode|cannot reshape tensor of 0|invalid for input of size 0"
     ),
-    _Refusal("2.0", "^embedding_bag .*float16 ", "to have one of the following scalar types"),
+    _Refusal("1.12", "^(gelu|softmax|log_softmax) .* out$", "keyword argument 'out'|invalid combination"),
+    _Refusal("2.0", "^embedding_bag.*float16 ", "to have one of the following scalar types"),
     _Refusal("1.12", "^multi_head_attention .* bfloat16 ", "Only float, byte, and bool types"),
 ]
 
@@ -36,7 +37,7 @@ def skip_if_too_old(operator: Operator) -> None:
 def skip_if_refused(row: Row, device: str) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, TypeError) as error:
         case = " ".join([row.operator.name, device, row.dtype, row.option, row.size, row.form])
         said = str(error).strip().partition("\n")[0]
         for refusal in _REFUSALS:

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from _sweep.autodiff import Array
+from _sweep.operands import NONFINITE
 from goldmatrix.tensors import FLOATS
 from goldmatrix.worker.stream import Stream
 
@@ -25,7 +26,7 @@ def sums(flat: Array, dtype: str, values: str) -> Array:
     _, signs, starts = _plan(len(flat))
     if flat.dtype.kind != "f" or dtype not in FLOATS:
         return np.add.reduceat(flat.astype(np.int64) * signs, starts)
-    if values in ("nan", "inf", "special"):
+    if values in NONFINITE:
         # NaN and infinity would hide the rest of their run, so numbers stand in for them.
         flat = np.where(np.isnan(flat), 48, flat.clip(-64, 64))
     else:

@@ -80,3 +80,22 @@ def test_an_old_release_never_sets_a_reference_that_a_newer_one_can(workspace, p
     workspace("update-golden", "--cpu", "generic").expect(0, "1 unchanged")
     after = workspace.entries("reference")["mine::product[float32]"]
     assert after == before | {"source": after["source"]} != before
+
+
+def test_the_sweep_finds_its_bugs_with_no_golden_and_no_envelope(workspace, python):
+    kinds = {
+        "layer_norm_plain[float32,size=tail,values=far": "failed",
+        "layer_norm_plain[float32,size=tail,values=normal": "new",
+        "interpolate_bicubic[float32,option=same,size=short,values=normal": "failed",
+        "baddbmm[float32,option=beta0,size=empty": "failed",
+        "::sum[bfloat16,option=outer,size=tall,values=far": "failed",
+        "fmod[float32,size=tail,values=wide,form=forward": "failed",
+        # As far from zero, and as ill-conditioned, but right: the rough envelope lets it pass.
+        "instance_norm[float32,size=tail,values=far,form=forward]": "new",
+        "adaptive_max_pool2d[float32,option=uneven,size=empty": "skipped",
+    }
+    chosen = [part for kind in kinds for part in ("-k", kind)]
+    cases = workspace("validate", "--python", python, "--suite", "ops", *chosen).expect(1).cell["cases"]
+    assert {kind: {case["verdict"] for case in cases if kind in case["id"]} for kind in kinds} == {
+        kind: {verdict} for kind, verdict in kinds.items()
+    }

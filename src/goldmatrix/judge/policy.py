@@ -100,9 +100,9 @@ class Policy(Section):
                 return rule
         return None
 
-    def fixed_for(self, target: Target, *dtypes: str) -> Rule:
+    def fixed_for(self, target: Target, *dtypes: str, has_products: bool = True) -> Rule:
         """The rule for an output that has no envelope: that of the coarsest arithmetic behind it."""
         coarsest = min((dtype for dtype in dtypes if dtype in FLOATS), key=lambda dtype: FLOATS[dtype].bits)
         arithmetic = self.arithmetic_of(target)
         reduced = coarsest == "float32" and min(arithmetic.matmul_bits, arithmetic.convolution_bits) < 24
-        return self.fixed["tf32" if reduced else coarsest]
+        return self.fixed["tf32" if reduced and has_products else coarsest]

@@ -50,7 +50,9 @@ class Judge:
             return Derived(sigma, freedom, actual.dtype, self.dtype, self.policy.limits, spread)
         if actual.dtype not in FLOATS:
             return Fixed(Rule(), actual.dtype, 0.0, "exact")
-        rule = self.policy.fixed_for(self.target, self.dtype, actual.dtype)
+        bits = self.envelope.get(f"bits/{name}")
+        has_products = bits is None or int(bits.data) < FLOATS["float32"].bits
+        rule = self.policy.fixed_for(self.target, self.dtype, actual.dtype, has_products=has_products)
         moved, factor = self._part(f"moved/{name}", actual), self.policy.limits.element * spread
         return Fixed(
             rule, actual.dtype, rms_of(expected, actual.dtype), "fixed", moved=moved, moved_factor=factor

@@ -1,14 +1,17 @@
 """A rough envelope, for where there can be no real one: how far each output moves when its inputs do.
 
-It holds ``moved/<output>``, which widens the fixed tolerance of an ill-conditioned output.
+It holds ``moved/<output>``, which widens the fixed tolerance of an ill-conditioned output, and
+``bits/<output>``, the fewest significand bits that the case's operators may keep of float32.
 """
 
 from __future__ import annotations
 
 import functools
+import re
 from typing import TYPE_CHECKING, Callable
 
 import numpy as np
+import torch
 
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.tensors import FLOATS, Tensor
@@ -22,15 +25,34 @@ if TYPE_CHECKING:
 _SCALES = (0.5377, 0.6123, 0.7019, 0.7873, 0.8691, 0.9533)
 
 
-def rough_envelope(
-    evaluate: Callable[[Jitter], Tensors], centre: Tensors, dtype: str, arithmetic: Arithmetic
-) -> Tensors:
+# Operators that may take TF32, under the switch of cuDNN and that of cuBLAS.
+_CONVOLUTIONS = re.compile("conv|lstm|gru|rnn")
+_PRODUCTS = re.compile(
+    r"mm_?$|mv_?$|dot|addr|matmul|matrix|linear$|attention|dist|linalg|solve|inverse|cholesky|svd|qr|eig|_lu|det$|lstsq"
+)
+
+
+def bits_kept(run: Callable[[], object], arithmetic: Arithmetic) -> int:
+    """Or TF32 would excuse an error of 1% in a case that has no product at all."""
+    allowed = {_CONVOLUTIONS: arithmetic.convolution_bits, _PRODUCTS: arithmetic.matmul_bits}
+    if min(allowed.values()) >= 24:
+        return 24
+    try:
+        with torch.autograd.profiler.profile() as profile:
+            run()
+    except Exception:  # it has no float64 form, so there is no telling
+        return min(allowed.values())
+    names = {event.name for event in profile.function_events}
+    return min([24, *(bits for pattern, bits in allowed.items() if any(map(pattern.search, names)))])
+
+
+def rough_envelope(evaluate: Callable[[Jitter], Tensors], centre: Tensors, dtype: str, kept: int) -> Tensors:
     if dtype not in FLOATS:
         return {}
     # The inputs' noise stands in for the sums' too, so wide dtypes give up four bits.
     bits = FLOATS[dtype].bits - 4 * (FLOATS[dtype].bits >= 24)
     if dtype == "float32":
-        bits = min(bits, arithmetic.matmul_bits, arithmetic.convolution_bits)
+        bits = min(bits, kept)
     squares = {name: np.zeros(t.data.size) for name, t in centre.items() if t.dtype in FLOATS}
     with np.errstate(all="ignore"):
         for scale in _SCALES:
@@ -39,16 +61,13 @@ def rough_envelope(
                 if name in outputs and outputs[name].data.shape == centre[name].data.shape:
                     square = (outputs[name].values() - centre[name].values()) ** 2
                     total += np.where(np.isfinite(square), square, 0) / len(_SCALES)
-    # So few runs can miss the noise of one element, so it gets at least that of a typical one.
-    return {
-        f"moved/{name}": Tensor.from_values(
-            np.sqrt(np.maximum(total, np.median(total) if total.size else 0)).reshape(
-                centre[name].data.shape
-            ),
-            "float64",
-        )
-        for name, total in squares.items()
-    }
+    envelope = {}
+    for name, total in squares.items():
+        # So few runs can miss the noise of one element, so it gets at least that of a typical one.
+        moved = np.sqrt(np.maximum(total, np.median(total) if total.size else 0))
+        envelope[f"moved/{name}"] = Tensor.from_values(moved.reshape(centre[name].data.shape), "float64")
+        envelope[f"bits/{name}"] = Tensor.from_values(np.array(kept), "int64")
+    return envelope
 
 
 def _rounded_on_grid(values: Array, bits: int, scale: float) -> Array:

@@ -15,7 +15,7 @@ from goldmatrix import invariants
 from goldmatrix.protocol import Arithmetic, Order, Outcome
 from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.collect import Case
-from goldmatrix.worker.conditioning import rough_envelope
+from goldmatrix.worker.conditioning import bits_kept, rough_envelope
 from goldmatrix.worker.context import Context
 from goldmatrix.worker.outputs import capture, difference, from_numpy, save
 from goldmatrix.worker.stream import seed_of
@@ -170,8 +170,14 @@ class Executor:
                 case, case.definition.reference, mode, reference=True, jitter=jitter
             ).outputs
 
+        def in_torch() -> _Run:
+            return self._evaluate(case, case.definition.function, contextlib.nullcontext(), reference=True)
+
         try:
-            return {a.rough_key: rough_envelope(evaluate, run.outputs, case.dtype, a) for a in arithmetics}
+            return {
+                a.rough_key: rough_envelope(evaluate, run.outputs, case.dtype, bits_kept(in_torch, a))
+                for a in arithmetics
+            }
         except (Exception, Skipped):
             if case.group:
                 raise

@@ -18,8 +18,10 @@ from goldmatrix.worker.operators import (
     cancelled_term,
     equal_terms,
     is_componentwise,
+    is_solver,
     kind_of,
     narrow_depth,
+    narrow_depth_on_gpu,
     product_depth,
     repeated_lookups,
     sum_depth,
@@ -103,7 +105,11 @@ class Noise(OperatorMode):
         error = _sum_error(form, depth, repeats)
         if form.bits < 24:
             narrow = narrow_depth(call.operator, call.arguments)
-            error = max(error, form.roundoff * _roundings(narrow, repeats))
+            on_gpu = narrow_depth_on_gpu(call.operator, call.arguments, list(tensors_in(sizes)))
+            if on_gpu > narrow and self._allows("half_reductions"):
+                narrow = on_gpu
+            # Terms that lie below the last place of their sum all round alike.
+            error = max(error, form.roundoff * _roundings(narrow, max(repeats, 4 * narrow * form.roundoff)))
         cancelled = cancelled_term(call.operator, call.arguments)
         result = call.run(
             {name: self._operand(value, form, error, depth) for name, value in call.read.items()}
@@ -141,9 +147,10 @@ class Noise(OperatorMode):
         result = call.run(
             {n: self._operand(v, form, operand_error, depth, truncate) for n, v in call.read.items()}
         )
+        longest = math.sqrt(depth) if is_solver(call.operator) else depth
         for tensor in _results(call, result):
             if on_cores:  # their sums truncate, so the loss grows with the depth instead of its root
-                tensor.mul_(1 - depth * 2.0**-25 * self._gain)
+                tensor.mul_(1 - longest * 2.0**-25 * self._gain)
             self._round_result(tensor, form, error)
         return result
 

@@ -136,6 +136,18 @@ def narrow_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     return _most_repeats(index)
 
 
+def narrow_depth_on_gpu(
+    operator: Any, arguments: Mapping[str, Any], results: Sequence[torch.Tensor]
+) -> float:
+    """CUDA also scans in the half dtype, and scatters the gradients of windows with atomic additions."""
+    name = name_of(operator)
+    if name in ("cumsum", "logcumsumexp") and arguments["self"].dim():
+        return float(arguments["self"].shape[arguments["dim"]])
+    if re.search("(upsample|pool|pad).*_backward", name) and results:
+        return float(16 * max(1, arguments["grad_output"].numel() / max(1, results[0].numel())))
+    return 1
+
+
 def repeated_lookups(operator: Any, arguments: Mapping[str, Any]) -> float:
     """A bag adds the same row each time that it meets an index, and a loss the same weight for a class."""
     if name_of(operator).startswith("nll_loss") and arguments.get("weight") is not None:
@@ -166,6 +178,10 @@ def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
     return min(map(repeats, operands[-factors:]), default=1)
 
 
+def is_solver(operator: Any) -> bool:
+    return "linalg" in name_of(operator)
+
+
 def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     """How many products one result of a matmul, a convolution or a solver may sum."""
     if _KINDS.get(name_of(operator)) is Kind.CONVOLUTION:
@@ -174,7 +190,7 @@ def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     operands = [value for value in arguments.values() if isinstance(value, torch.Tensor) and value.dim()]
     if not operands:
         return 1
-    if "linalg" in name_of(operator):
+    if is_solver(operator):
         # A solver sweeps over its matrix many times.
         return float(max(max(operand.shape[-2:]) for operand in operands) ** 2)
     if name_of(operator) == "_trilinear":  # it sums over two sides at once

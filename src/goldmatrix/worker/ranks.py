@@ -28,6 +28,8 @@ from goldmatrix.worker.switches import Switches
 
 # How long the other ranks get to report, once one has failed. They may be waiting for it for ever.
 _STRAGGLER_SECONDS = 2
+# A skip is no failure, and the others may take as long to reach it as a cold GPU takes to start.
+_SKIPPER_SECONDS = 60
 
 
 class Ranks:
@@ -110,7 +112,8 @@ class Ranks:
         outcomes: dict[int, Outcome] = {}
         while len(outcomes) < len(self._pipes):
             waiting = [rank for rank in range(len(self._pipes)) if rank not in outcomes]
-            patience = _STRAGGLER_SECONDS if any(o.status != "ok" for o in outcomes.values()) else None
+            odd = {outcome.status for outcome in outcomes.values()} - {"ok"}
+            patience = _SKIPPER_SECONDS if odd == {"skipped"} else _STRAGGLER_SECONDS * bool(odd)
             # A rank's own children hold its pipe open after its death, so its exit code is asked too.
             deadline = time.monotonic() + (patience or float("inf"))
             ready: list[int] = []

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from torch.nn import functional
 
 from _sweep.autodiff import Array
@@ -42,7 +43,7 @@ def operands(batch: int, heads: int, queries: int, keys: int, width: int, kind: 
         "boolean": allowed(queries, keys),
         "padding": allowed(batch, 1, 1, keys),
         "infinite": allowed(batch, heads, queries, keys, hidden=-math.inf),
-        "bias": constant(weights(1, heads, queries, keys)),
+        "bias": constant(weights(1, heads, queries, keys))._replace(shrinks=("column",)),
         "blind": Operand((queries, keys), lambda _, count: np.arange(count) >= keys, False, True),
     }
     q = data(batch, heads * (1 + (kind == "grouped")), queries, width)
@@ -66,13 +67,24 @@ def attend(q: Array, k: Array, v: Array, mask: Array = None, kind: str = "") -> 
     return softmax(scores) @ v
 
 
+def aligned(x: Any) -> Any:
+    """CUDA's fused kernels take any tensor whose last stride is 1, and fault if its rows are not aligned."""
+    if x is None or not x.is_cuda or x.stride(-1) != 1:
+        return x
+    crooked = x.data_ptr() % 16 or any(stride % 8 for stride in x.stride()[:-1])
+    return x.clone(memory_format=torch.contiguous_format) if crooked else x
+
+
 def fused(q: Any, k: Any, v: Any, mask: Any = None, kind: str = "") -> Any:
     keywords: Any = {
         "causal": {"is_causal": True},
         "scaled": {"scale": 0.25},
         "grouped": {"enable_gqa": True},
     }
-    return functional.scaled_dot_product_attention(q, k, v, mask, **keywords.get(kind, {}))
+    y = functional.scaled_dot_product_attention(*map(aligned, (q, k, v, mask)), **keywords.get(kind, {}))
+    if y.requires_grad:
+        y.register_hook(aligned)
+    return y
 
 
 def layer_operands(

@@ -17,11 +17,13 @@ ROWS = {
     "block": (4, 64, 160),
 }
 DEEP_ROWS = {**ROWS, "tall": (2003, 5, 4), "long": (1, 2, 20011)}
-# "one" has one sample and one channel, and "pixel" one position: both fit more than one layout.
+# A side of one makes strides fit several layouts: samples and channels, the position, or samples alone.
 IMAGES = {
     "empty": (0, 4, 6, 6),
     "one": (1, 1, 7, 6),
     "pixel": (5, 4, 1, 1),
+    "sample": (1, 19, 6, 7),
+    "narrow": (2, 3, 9, 2),
     "short": (2, 3, 4, 5),
     "tail": (2, 35, 5, 9),
     "block": (4, 32, 16, 20),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from typing import Any, Callable
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from _sweep.autodiff import Array, plain, primitive
+from _sweep.layouts import SHRUNK
 from _sweep.operands import (
     ANYTHING,
     FINITE,
@@ -41,8 +43,11 @@ MODERATE = ("normal", "tiny", "special")
 
 
 def of(*kinds: Any, **keywords: Any) -> Callable[..., Any]:
-    """Operands of one shape, named x, y and z."""
-    return lambda *shape, **_: {name: kind(*shape, **keywords) for name, kind in zip("xyz", kinds)}
+    """Operands of one shape, named x, y and z. The last ones may be smaller."""
+    return lambda *shape, **_: {
+        name: kind(*shape, **keywords)._replace(shrinks=SHRUNK * (name != "x"))
+        for name, kind in zip("xyz", kinds)
+    }
 
 
 def each_element(function: Callable[[float], float], x: Array) -> Array:
@@ -86,8 +91,14 @@ function = family(
     operands=of(data), sizes=SIZES, forms="backward inplace out", values=ANYTHING, elementwise=True
 )
 activation = family(
-    operands=of(data), sizes=SIZES, forms="backward inplace", values=(*WITH_NAN, "wide"), elementwise=True
+    operands=of(data),
+    sizes=SIZES,
+    forms="backward inplace",
+    values=(*WITH_NAN, "wide", "overflowed"),
+    elementwise=True,
 )
+# A kernel may compute exp(x) - 1, which leaves nothing of a tiny value.
+elu_like = functools.partial(activation, values=("normal", "far", "huge", "nan", "wide", "overflowed"))
 STEP = {"forms": "inplace out"}
 TEST = {"forms": "out", "dtypes": ALL}
 UNIT = {"operands": of(between, low=-0.98, high=0.98), "values": BOUNDED}
@@ -158,8 +169,18 @@ OPERATORS = [
     function(
         "add_scalar", lambda x, other: x + other, call="add", options=each("other", small=3), dtypes=ALL
     ),
-    function("mul_scalar", lambda x, other: x * other, call="mul", options=each("other", third=1 / 3)),
-    function("div_scalar", lambda x, other: x / other, call="div", options=each("other", twelve=12)),
+    function(
+        "mul_scalar",
+        lambda x, other: x * other,
+        call="mul",
+        options=each("other", third=1 / 3, past_half=2.0**17),
+    ),
+    function(
+        "div_scalar",
+        lambda x, other: x / other,
+        call="div",
+        options=each("other", twelve=12, past_half=2.0**19),
+    ),
     function(
         "add",
         lambda x, y, alpha: x + alpha * y,
@@ -249,16 +270,16 @@ OPERATORS = [
     activation("relu", lambda x: np.maximum(x, 0.0), values=ANYTHING),
     activation("relu6", lambda x: clamp(x, 0.0, 6.0)),
     activation("leaky_relu", lambda x: np.where(x > 0, x, x * 0.01)),
-    activation("elu", elu, options=each("alpha", plain=1.0, scaled=0.5)),
-    activation("selu", lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772)),
-    activation("celu", lambda x, alpha: alpha * elu(x / alpha), options=each("alpha", scaled=2.0)),
-    activation("gelu", lambda x: x * erfc(-x / math.sqrt(2)) / 2, forms="backward"),
+    elu_like("elu", elu, options=each("alpha", plain=1.0, scaled=0.5)),
+    elu_like("selu", lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772)),
+    elu_like("celu", lambda x, alpha: alpha * elu(x / alpha), options=each("alpha", scaled=2.0)),
+    activation("gelu", lambda x: x * erfc(-x / math.sqrt(2)) / 2, forms="backward out"),
     activation(
         "gelu_tanh",
         gelu_tanh,
         call="gelu",
         options={"": {"approximate": "tanh"}},
-        forms="backward",
+        forms="backward out",
         since="1.12",
     ),
     activation("silu", lambda x: x * sigmoid(x)),
@@ -267,7 +288,7 @@ OPERATORS = [
         "softplus",
         lambda x, beta: softplus(x * beta) / beta,
         options=each("beta", plain=1, sharp=2),
-        forms="backward",
+        forms="backward out",
     ),
     activation(
         "logsigmoid", lambda x: -softplus(-x), values=(*MODERATE[:2], "huge", "nan", "wide"), forms="backward"

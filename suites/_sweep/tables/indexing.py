@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from _sweep.autodiff import Array, plain, scatter_sum
-from _sweep.operands import Operand, data, distinct_indices, indices, mask
+from _sweep.operands import Operand, data, distinct_indices, indices, mask, weights
 from _sweep.table import FLOATS, NUMBERS, SINGLE, each, family
 from _sweep.tables.common import IMAGES, ROWS, without
 
@@ -85,6 +85,21 @@ def along(name: str) -> Any:
 
 def embedding_bag(table: Array, index: Array, mode: str) -> Array:
     return table[index].sum(1) if mode == "sum" else table[index].mean(1)
+
+
+def bag_starts(count: int) -> list[int]:
+    """Bags of unequal sizes, one of them empty."""
+    return [0, count // 3, count // 3, count - 1]
+
+
+def weighted_bags(table: Array, index: Array, shares: Array) -> Array:
+    bags = np.searchsorted(bag_starts(len(index)), np.arange(len(index)), "right") - 1
+    return (bags == np.arange(4)[:, None]) * 1.0 @ (table[index] * shares[:, None])
+
+
+def call_weighted_bags(table: Any, index: Any, shares: Any) -> Any:
+    starts = torch.tensor(bag_starts(len(index)), device=index.device)
+    return functional.embedding_bag(index, table, starts, mode="sum", per_sample_weights=shares)
 
 
 def embedding(table: Array, index: Array, padding_idx: int | None) -> Array:
@@ -229,6 +244,17 @@ OPERATORS = [
         **LOOKUPS,
     ),
     move(
+        "embedding_bag_weighted",
+        weighted_bags,
+        call=call_weighted_bags,
+        operands=lambda rows, width, count: {
+            "table": data(rows, width),
+            "index": indices(count, below=rows),
+            "shares": weights(count),
+        },
+        **LOOKUPS,
+    ),
+    move(
         "one_hot",
         lambda index, num_classes: np.eye(num_classes, dtype=np.int64)[index],
         operands=lambda a, b, c, num_classes: {"index": indices(a * b, c, below=num_classes)},
@@ -282,7 +308,12 @@ OPERATORS = [
         dtypes=FLOATS,
     ),
     move(
-        "pad2d", pad, call="pad", sizes=without(IMAGES, "pixel"), options=paddings(2, 1, 1, 3), dtypes=FLOATS
+        "pad2d",
+        pad,
+        call="pad",
+        sizes=without(IMAGES, "pixel", "narrow"),
+        options=paddings(2, 1, 1, 3),
+        dtypes=FLOATS,
     ),
     move(
         "pixel_shuffle",

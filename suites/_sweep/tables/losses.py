@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from _sweep.autodiff import Array
-from _sweep.operands import WITH_NAN, Operand, between, constant, data, indices, weights
+from _sweep.operands import WITH_NAN, Operand, between, constant, data, indices, rigid, weights
 from _sweep.table import SINGLE, each, family
 from _sweep.tables.common import ROWS, length, log_softmax, softplus, without
 
@@ -50,7 +50,7 @@ def classified(
     samples += 8 * (ignore_index >= 0 and samples < 8)
     found = {"x": data(samples, classes, *space), "target": indices(samples, *space, below=classes)}
     if ignore_index >= 0:
-        found["target"] = found["target"]._replace(rigid=True)
+        found["target"] = rigid(found["target"])
     return {**found, "weight": constant(weights(classes, mean=1, std=0.125))} if ignore_index == -1 else found
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from _sweep.autodiff import Array
-from _sweep.operands import WITH_NAN, Operand, Source, constant, data, fan_in, weights
+from _sweep.layouts import SHRUNK
+from _sweep.operands import WITH_NAN, Operand, Source, constant, data, fan_in, rigid, weights
 from _sweep.table import FLOATS, SINGLE, each, family
 from _sweep.tables.common import length, transposed, without
 from goldmatrix import skip
@@ -34,6 +35,8 @@ def shaped(**dimensions: str) -> Callable[..., dict[str, Operand]]:
     def operands(*numbers: int, beta: float = 1, **_: Any) -> dict[str, Operand]:
         shapes = {name: [numbers["bmkn".index(d)] for d in letters] for name, letters in dimensions.items()}
         found = {name: (data if name in "ac" else weights)(*shape) for name, shape in shapes.items()}
+        if "c" in found:
+            found["c"] = found["c"]._replace(shrinks=SHRUNK)
         if beta == 0:  # PyTorch promises to ignore it then
             found["c"] = found["c"]._replace(make=lambda _, count: np.full(count, np.nan), learned=False)
         return found
@@ -142,14 +145,14 @@ OPERATORS = [
     product(
         "cross",
         lambda a, b, dim: np.roll(a * np.roll(b, -1, dim) - np.roll(a, -1, dim) * b, -1, dim),
-        operands=lambda b, m, k, n, dim: {"a": data(m, k, 3), "b": weights(m, k, 3)},
+        operands=lambda b, m, k, n, dim: {"a": data(m, k, 3), "b": rigid(weights(m, k, 3))},
         options=each("dim", last=2),
         sizes=without(VECTORS, "long", "empty"),
     ),
     product(
         "cdist",
         lambda a, b: length(a[:, :, None] - b[:, None], -1),
-        operands=lambda b, m, k, n: {"a": data(b, m, k), "b": weights(b, n, k)},
+        operands=lambda b, m, k, n: {"a": data(b, m, k), "b": rigid(weights(b, n, k))},
         sizes={**without(VECTORS, "long", "empty"), "block": (2, 40, 32, 48)},
         dtypes=SINGLE,
         values=("normal", "far"),

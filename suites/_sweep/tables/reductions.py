@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from _sweep.autodiff import Array, plain, primitive
-from _sweep.operands import FINITE, WITH_INFINITY, WITH_NAN, Operand, data, indices, mask, nonzero
+from _sweep.operands import FINITE, WITH_INFINITY, WITH_NAN, Operand, data, indices, mask, nonzero, rigid
 from _sweep.table import NUMBERS, SINGLE, each, family
 from _sweep.tables.common import DEEP_ROWS, ROWS, length, log_softmax, shifted, softmax, variance, without
 
@@ -123,7 +123,8 @@ SUMS = {"values": WITH_INFINITY, "forms": "backward out"}
 # A sample variance needs two elements.
 SPREADS = {"sizes": {**without(DEEP_ROWS, "empty", "one"), "short": (2, 1, 3), "long": (3, 1, 20011)}}
 EXTREMES = {"sizes": without(DEEP_ROWS, "empty", "tall"), "options": SOME_DIMS, "dtypes": NUMBERS}
-EXPONENTS = ("normal", "far", "huge", "nan", "inf")
+EXPONENTS = ("normal", "far", "huge", "nan", "inf", "masked")
+OUT = {"forms": "backward out"}
 COUNTS = {"sizes": ROWS, "forms": "", "values": ["normal"]}
 
 OPERATORS = [
@@ -138,7 +139,7 @@ OPERATORS = [
     reduction("prod", prod, operands=factors, sizes=ROWS, values=("normal", "nan")),
     reduction("amax", extreme(np.max), values=("normal", "nan", "inf"), forms="backward out", **EXTREMES),
     reduction("amin", extreme(np.min), values=("normal", "nan", "inf"), **EXTREMES),
-    reduction("var", unbiased, options=SOME_DIMS, values=WITH_NAN, large=LARGE, **SPREADS),
+    reduction("var", unbiased, options=SOME_DIMS, values=WITH_NAN, large=LARGE, **SPREADS, **OUT),
     reduction(
         "std_mean",
         lambda x, dim: {"y": np.sqrt(unbiased(x, dim)), "mean": x.mean(dim)},
@@ -147,7 +148,7 @@ OPERATORS = [
         values=WITH_NAN,
         **SPREADS,
     ),
-    reduction("logsumexp", logsumexp, sizes=without(DEEP_ROWS, "empty"), values=EXPONENTS),
+    reduction("logsumexp", logsumexp, sizes=without(DEEP_ROWS, "empty"), values=EXPONENTS, **OUT),
     reduction(
         "norm",
         length,
@@ -174,10 +175,18 @@ OPERATORS = [
         operands=lambda *shape, dim: {"x": data(*shape), "y": data(*shape)},
         sizes=without(ROWS, "one", "empty"),
         options=each("dim", last=-1),
-        values=("normal", "nan"),
+        values=("normal", "huge", "nan"),
     ),
-    reduction("softmax", softmax, options=ANY_DIM, values=EXPONENTS, large=LARGE),
-    reduction("log_softmax", log_softmax, options=ANY_DIM, values=EXPONENTS, large=(4, 4, 131072)),
+    reduction("softmax", softmax, call=torch.softmax, options=ANY_DIM, values=EXPONENTS, large=LARGE, **OUT),
+    reduction(
+        "log_softmax",
+        log_softmax,
+        call=torch.log_softmax,
+        options=ANY_DIM,
+        values=EXPONENTS,
+        large=(4, 4, 131072),
+        **OUT,
+    ),
     reduction(
         "cumsum",
         lambda x, dim: x.cumsum(dim),
@@ -186,8 +195,8 @@ OPERATORS = [
         forms="backward out",
         large=(2, 2, 500_000),
     ),
-    reduction("cumprod", cumprod, operands=factors, sizes=ROWS, values=("normal", "nan")),
-    reduction("logcumsumexp", logcumsumexp, sizes=ROWS, values=("normal", "far")),
+    reduction("cumprod", cumprod, operands=factors, sizes=ROWS, values=("normal", "nan"), **OUT),
+    reduction("logcumsumexp", logcumsumexp, sizes=ROWS, values=("normal", "far", "masked"), **OUT),
     reduction(
         "any",
         lambda x, dim: x.any(dim),
@@ -252,13 +261,13 @@ OPERATORS = [
         operands=boundaries,
         options=each("right", left=False, right=True),
         dtypes=NUMBERS,
-        **COUNTS,
+        **{**COUNTS, "forms": "out"},
     ),
     reduction(
         "bincount",
         lambda places, x: np.bincount(places, x, 7),
         call=lambda places, x: torch.bincount(places, x, 7),
-        operands=lambda a, b, c: {"places": indices(a * b * c, below=7), "x": data(a * b * c)},
+        operands=lambda a, b, c: {"places": indices(a * b * c, below=7), "x": rigid(data(a * b * c))},
         options={"": {}},
         sizes=FILLED,
         dtypes=SINGLE,

@@ -91,7 +91,8 @@ def filtered(
     def windows(size: int) -> tuple[Array, Array]:
         n = count(size)
         steps = np.arange(n)[:, None]
-        centres = steps * (size - 1) / max(1, n - 1) if aligned else (steps + 0.5) * size / n - 0.5
+        spacing = 1 / FACTOR if count is TARGETS["factor"] else size / n
+        centres = steps * (size - 1) / max(1, n - 1) if aligned else (steps + 0.5) * spacing - 0.5
         stretch = max(1, size / n) if antialias else 1
         places = np.floor(centres).astype(int) + np.arange(
             -math.ceil(2 * stretch), math.ceil(2 * stretch) + 1
@@ -105,15 +106,23 @@ def filtered(
 
 
 def nearest(count: Callable[[int], int], offset: float) -> Windows:
-    return lambda size: (((np.arange(count(size))[:, None] + offset) * size // count(size)).astype(int), 1.0)
+    def windows(size: int) -> tuple[Array, Array]:
+        steps = np.arange(count(size))[:, None] + offset
+        return (steps * (1 / FACTOR) if count is TARGETS["factor"] else steps * size // count(size)).astype(
+            int
+        ), 1.0
+
+    return windows
 
 
+# Given as scale_factor, it spaces the samples whatever the rounded size is. Its inverse is exact in binary.
+FACTOR = 1.6
 TARGETS: dict[str, Callable[[int], int]] = {
     "up": lambda size: 2 * size + 1,
     "double": lambda size: 2 * size,
     "down": lambda size: (size + 1) // 2,
     "same": lambda size: size,
-    "single": lambda size: 1,
+    "factor": lambda size: int(size * FACTOR),
     # Its ratio is exact in binary, so no rounding decides between two neighbours.
     "power": lambda size: 2 ** size.bit_length(),
 }
@@ -130,6 +139,8 @@ def interpolation(
 ) -> Operator:
     def call(x: Any, target: str, **keywords: Any) -> Any:
         keywords.update({"antialias": True} if antialias else {})
+        if target == "factor":
+            return functional.interpolate(x, scale_factor=FACTOR, mode=mode, **keywords)
         return functional.interpolate(x, [TARGETS[target](n) for n in x.shape[2:]], mode=mode, **keywords)
 
     def formula(x: Array, target: str, **keywords: Any) -> Array:
@@ -138,6 +149,7 @@ def interpolation(
     sizes = {
         **SIZES[dimensions],
         "block": {1: (4, 32, 160), 2: (2, 32, 12, 16), 3: (2, 16, 4, 6, 8)}[dimensions],
+        "long": (1, 1, *[2] * (dimensions - 1), 601),  # past the integers that bfloat16 holds
     }
     return resampler(f"interpolate_{name}", formula, call=call, sizes=sizes, options=options, **own)
 
@@ -146,7 +158,8 @@ def smooth(
     name: str, dimensions: int, kernel: Callable[[Array], Array], antialias: bool = False, **own: Any
 ) -> Operator:
     options = {
-        target: {"target": target, "align_corners": False} for target in ("up", "down", "same", "double")
+        target: {"target": target, "align_corners": False}
+        for target in ("up", "down", "same", "double", "factor")
     }
     if not antialias:
         options["aligned"] = {"target": "up", "align_corners": True}
@@ -171,11 +184,12 @@ def grid_sample(x: Array, grid: Array, padding_mode: str, align_corners: bool) -
 
 
 def pools(n: int) -> list[Operator]:
-    sizes = without(SIZES[n], "pixel")
+    sizes = without(SIZES[n], "pixel", "narrow")
     plain_and_padded = {
         "plain": {"kernel_size": 2, "stride": 2},
         "padded": {"kernel_size": 3, "stride": 2, "padding": 1},
         "ceil": {"kernel_size": 2, "stride": 2, "ceil_mode": True},
+        "gapped": {"kernel_size": 1, "stride": 3, "ceil_mode": True},
     }
     wide = {"kernel_size": 3, "stride": 1, "padding": 1}
     selection = {"selects": True, "values": ("normal", "nan", "inf")}
@@ -186,6 +200,7 @@ def pools(n: int) -> list[Operator]:
             lambda x, **keywords: strongest(x, sliding(**keywords)),
             sizes=sizes,
             options={**plain_and_padded, "dilated": {"kernel_size": 2, "stride": 1, "dilation": 2}},
+            dtypes=(*FLOATS, "int64") if n == 2 else FLOATS,
             **selection,
         ),
         resampler(
@@ -215,7 +230,7 @@ def pools(n: int) -> list[Operator]:
 
 # No NaN by default: a neighbour of no weight may or may not pass one on.
 resampler = family(operands=lambda *shape, **_: {"x": data(*shape)}, values=("normal", "far"))
-STEPS = each("target", up="power", double="double", down="down", same="same")
+STEPS = each("target", up="power", double="double", down="down", same="same", factor="factor")
 COPIES: dict[str, Any] = {"values": ("normal", "nan")}
 
 OPERATORS = [

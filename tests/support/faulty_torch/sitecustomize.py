@@ -45,7 +45,7 @@ def install():
 
     @replace(torch, "dot")
     def sums_halves_in_halves(right, a, b):
-        if a.dtype != torch.bfloat16 or a.requires_grad:
+        if a.dtype != torch.bfloat16:
             return right(a, b)
         return sum(a * b, a.new_zeros(()))
 
