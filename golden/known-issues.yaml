@@ -21,10 +21,28 @@ issues:
       y = torch.full([32], 1e-12).bfloat16().erf()
       assert (y > 1e-12).all(), y
 
+  - case: ops::gelu[*,values=overflowed,*
+    kind: [values, nonfinite]
+    cell: {torch: 2.13, cpu: avx512}
+    reason: gelu of infinity is NaN, in all but the smallest tensors
+    reproducer: |
+      import torch
+      y = torch.nn.functional.gelu(torch.full([67], torch.inf))
+      assert y.isinf().all(), y
+
+  - case: ops::gelu[*,out=*
+    kind: [values, nonfinite, invariant]
+    cell: {torch: 2.13, cpu: &any [avx512, avx2, generic]}
+    reason: gelu takes out= for contiguous
+    reproducer: |
+      import torch; x = torch.randn(8, 9)
+      y = torch.nn.functional.gelu(x, out=torch.zeros(9, 8).t())
+      torch.testing.assert_close(y, torch.nn.functional.gelu(x))
+
   - case: ["ops::median[*,option=first,*x=expanded*", "ops::median[*,option=last,*x=broadcast*"]
     output: [y, y.*]
     kind: [values, nonfinite]
-    cell: {torch: 2.13, cpu: &any [avx512, avx2, generic]}
+    cell: {torch: 2.13, cpu: *any}
     reason: median along a dimension of stride 0 returns uninitialised memory
     reproducer: |
       import torch
@@ -59,6 +77,16 @@ issues:
       import torch; x = torch.randn(2, 4, 5, 3).permute(0, 3, 1, 2).requires_grad_(); w = torch.arange(6.0)[::2]
       dx = lambda w: torch.autograd.grad(torch.nn.functional.batch_norm(x, None, None, w, None, True), x, x**2)
       torch.testing.assert_close(dx(w), dx(w.clone()))
+
+  - case: ops::instance_norm[*,size=sample,*grad=channels_last]
+    output: [dx*, dweight, dbias]
+    kind: values
+    cell: {torch: 2.13, cpu: *any}
+    reason: for one sample, the gradient of instance_norm takes a channels-last gradient for contiguous
+    reproducer: |
+      import torch; x, g = torch.randn(1, 3, 4, 5).requires_grad_(), torch.randn(1, 4, 5, 3).permute(0, 3, 1, 2)
+      dx = lambda g: torch.autograd.grad(torch.nn.functional.instance_norm(x), x, g)
+      torch.testing.assert_close(dx(g), dx(g.contiguous()))
 
   - case: large::batch_norm[float32,option=train,size=large,values=far,form=forward,x=channels_last]
     kind: values
@@ -98,6 +126,15 @@ issues:
       x = torch.randn(2**21) / 2 + 300
       torch.testing.assert_close(x.norm(), x.square().sum().sqrt(), rtol=1e-4, atol=0)
 
+  - case: ops::interpolate_*_antialias[*,option=down,size=narrow,*
+    kind: values
+    cell: {torch: 2.13, cpu: *any}
+    reason: antialiased interpolation to a width of 1 and another height is wrong
+    reproducer: |
+      import torch; x = torch.randn(1, 1, 9, 2)
+      down = lambda x, size: torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
+      torch.testing.assert_close(down(x, (5, 1)), down(x.mT.contiguous(), (1, 5)).mT)
+
   - case: ["ops::scaled_dot_product_attention[*,q=overlapping*", "ops::attention_*,q=overlapping*"]
     kind: [values, nonfinite]
     cell: {torch: 2.13, cpu: *any}
@@ -118,12 +155,22 @@ issues:
       y = torch.nn.functional.scaled_dot_product_attention(q, k, k)
       assert y.isnan().all(), y
 
-  - case: ops::cross_entropy_smoothed[float16,*
+  - case: ["ops::cross_entropy_smoothed[float16,*", "ops::cross_entropy_soft[float16,option=mean,size=block,*"]
     output: y
     kind: nonfinite
     cell: {torch: 2.13}
-    reason: with label smoothing, cross_entropy overflows float16 before it divides its sum
+    reason: with label smoothing or soft targets, cross_entropy overflows float16 before it divides its sum
     reproducer: |
       import torch; x, target = torch.zeros(256, 160).half(), torch.zeros(256).long()
       y = torch.nn.functional.cross_entropy(x, target, label_smoothing=0.1)
       assert y.isfinite(), y
+
+  - case: models::encoder_layer_inference[*,mask=additive]
+    output: fused
+    kind: [values, nonfinite]
+    cell: {torch: 2.13}
+    reason: the fused path of TransformerEncoderLayer takes an additive mask for a boolean one (pytorch 118628)
+    reproducer: |
+      import torch; layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+      x, mask = torch.randn(1, 5, 8), torch.randn(5, 5)
+      torch.testing.assert_close(torch.no_grad()(layer)(x, mask), layer(x, mask))

@@ -175,7 +175,8 @@ def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
         ]
         return math.prod(x.shape[side] for side in constant)
 
-    return min(map(repeats, operands[-factors:]), default=1)
+    large = [x for x in operands if x.numel() >= operands[-factors:][0].numel()]
+    return min(sorted(map(repeats, large))[-factors:], default=1)
 
 
 def is_solver(operator: Any) -> bool:
