@@ -59,7 +59,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def compat(session: nox.Session) -> None:
-    """Run the tests that need old PyTorch releases or qemu."""
+    """Run the tests that need old PyTorch releases, qemu or a pretrained model."""
     install(session, dev=True)
     session.run("pytest", "-m", "compat", *session.posargs)
 

@@ -1,5 +1,7 @@
 """Real kernels against the tolerances that are derived for them."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -64,6 +66,9 @@ HEALTHY = {
     "spectral norm": lambda t: t.module(nn.utils.spectral_norm(nn.Linear(8, 8)))(t.randn(4, 8)),
     "tail of gelu": lambda t: functional.gelu(t.randn(999, std=5)),
     "confident softmax": lambda t: t.randn(99, 3, std=30).log_softmax(1),
+    "cubic weights": lambda t: functional.interpolate(t.randn(9, 9, 1, 1), 3, mode="bicubic"),
+    "equal terms": lambda t: t.rand(8, 1).expand(8, 2000).norm(dim=1),
+    "one row, many times": lambda t: functional.embedding_bag(t.randint(0, 3, (3, 2000)), t.rand(3, 4)),
     "in place": in_place,
     "inference": inference,
     "adam": adam,
@@ -180,3 +185,22 @@ def test_what_a_bfloat16_case_computes_in_float32_keeps_its_precision():
 
     bench = Bench(rotary, "bfloat16")
     assert (bench.verdict(), bench.verdict(scaled_by=1.05)) == ("new", "failed")
+
+
+def test_a_scan_may_add_in_half_precision_only_on_a_gpu():
+    def scan(t):
+        x = t.rand(200, 8)
+        return torch.stack(list(itertools.accumulate(x))) if t.dtype == torch.bfloat16 else x.cumsum(0)
+
+    assert Bench(scan, "bfloat16", TF32).verdict() == "new"
+    assert Bench(scan, "bfloat16").verdict() == "failed"
+
+
+def test_an_integer_result_that_never_repeats_is_not_taken_for_rounding():
+    # The case gives 0 and its reference 1; each run of the envelope would give something else.
+    values = itertools.chain([0, 1, 1], itertools.count(2))
+    assert Bench(lambda t: t.randint(0, 9, 8).cumsum(0) + next(values), "int64").verdict() == "failed"
+
+
+def test_exact_zeros_in_a_wider_dtype_are_conclusive():
+    assert Bench(lambda t: t.rand(9).floor().double(), "float32").verdict() == "new"

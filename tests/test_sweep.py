@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from _sweep import OPERATORS, by_formula, by_torch, large_rows, rows, summary
-from _sweep.layouts import REPEATING, laid_out, layouts_for
+from _sweep.layouts import REPEATING, SHRUNK, laid_out, layouts_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,6 +49,10 @@ def test_every_pair_of_settings_meets_in_far_fewer_cases_than_their_product(name
     assert axes["grad"] >= {"transposed", "sliced", "expanded"}
     axes["dtype"] = {"float32", "bfloat16", "float16"}
     general = sorted(axes.keys() & {"dtype", "option", "size", "values"})
+    first = next(iter(operator.operands(*operator.sizes["tail"])))
+    chosen += [
+        {"size": size, first: layout} for size in ("tall", "long") for layout in (*REPEATING, *SHRUNK)
+    ]  # barred
     for a, b in [*itertools.combinations(general, 2), *itertools.product(general, operands)]:
         assert {(row.get(a), row.get(b)) for row in chosen} >= set(itertools.product(axes[a], axes[b])), (
             a,

@@ -21,19 +21,22 @@ class _Space(NamedTuple):
     """All that the choice depends on, so operators that are alike share the work."""
 
     axes: tuple[tuple[str, tuple[str, ...]], ...]  # the general ones, then the layout of each tensor
-    unfit: frozenset[tuple[str, ...]]  # an option, an operand, and a layout that it can't have there
+    never: frozenset[tuple[Setting, ...]]  # pairs that this operator rules out
     elementwise: bool
     selects: bool
 
     def clash(self, a: Setting, b: Setting) -> bool:
         (axis, value), (other, its_value) = a, b
+        if (a, b) in self.never:
+            return True
         odd_layout = other not in _GENERAL and its_value != "contiguous"
         if axis == "dtype" and value not in FLOATS:
             return b == ("form", "backward") or (other == "values" and its_value not in ("normal", "huge"))
         if a == ("size", "empty"):
             return odd_layout or (other == "values" and its_value != "normal")
-        if axis == "option":
-            return (value, other, its_value) in self.unfit
+        repeats_first = other == self.axes[len(_GENERAL)][0] and its_value in REPEATING + SHRUNK
+        if axis == "size":
+            return value in _DEEP and repeats_first  # a long sum of one value drifts in any plain loop
         if axis != "form":
             return False
         if odd_layout and other in _FORM_OF:
@@ -41,7 +44,6 @@ class _Space(NamedTuple):
         # Where an intermediate overflows or is NaN, PyTorch doesn't define the gradient.
         if value == "backward" and other == "values":
             return its_value not in (("normal",) if self.selects else ("normal", "far"))
-        repeats_first = other == self.axes[len(_GENERAL)][0] and its_value in REPEATING + SHRUNK
         return repeats_first and (value == "inplace" or (value == "backward" and self.selects))
 
 
@@ -79,8 +81,8 @@ def _space(operator: Operator, sizes: Sequence[str]) -> _Space:
     layouts: dict[str, tuple[str, ...]] = {}
     for (_, name), fits in fitting.items():
         layouts[name] = tuple(dict.fromkeys([*layouts.get(name, ()), *fits]))
-    unfit = frozenset(
-        (option, name, layout)
+    never = frozenset(tuple(pair.items()) for pair in operator.never) | frozenset(
+        (("option", option), (name, layout))
         for option in by_option
         for name in layouts
         for layout in set(layouts[name]).difference(fitting.get((option, name), ()))
@@ -93,7 +95,7 @@ def _space(operator: Operator, sizes: Sequence[str]) -> _Space:
             layouts[slot] = tuple(name for name in layouts[slot] if name in _COMMON)
     general = operator.dtypes, operator.options, sizes, operator.values, forms
     axes = [*zip(_GENERAL, map(tuple, general)), *((s, ("contiguous", *odd)) for s, odd in layouts.items())]
-    return _Space(tuple(axes), unfit, operator.elementwise, operator.selects)
+    return _Space(tuple(axes), never, operator.elementwise, operator.selects)
 
 
 @functools.lru_cache(maxsize=None)

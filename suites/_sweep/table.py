@@ -35,6 +35,7 @@ class Operator:
     values: Sequence[str] = FINITE
     since: str = "1.7"
     large: Sequence[int] = ()  # its size in the large suite
+    never: Sequence[Mapping[str, str]] = ()  # pairs of settings that would show nothing but rounding
     elementwise: bool = False  # one iterator serves all such operators, so they need fewer layouts
     selects: bool = False  # its gradient goes to the element that won, so the values must not tie
 

@@ -99,3 +99,11 @@ def test_the_sweep_finds_its_bugs_with_no_golden_and_no_envelope(workspace, pyth
     assert {kind: {case["verdict"] for case in cases if kind in case["id"]} for kind in kinds} == {
         kind: {verdict} for kind, verdict in kinds.items()
     }
+
+
+def test_without_an_envelope_tf32_excuses_only_a_case_that_has_a_product(workspace, python):
+    workspace.write("golden/tolerances.yaml", "arithmetic: [{matmul_bits: 11}]")
+    workspace.suite(PRODUCT, "@case\ndef total(t):\n    return t.rand(16, 64).sum(1) * planted()")
+    workspace("update-golden", "--python", python).expect(0, "2 added")
+    done = workspace("validate", "--python", python, PLANTED="1.003").expect(1)
+    assert done.verdicts == {"product": "close", "total": "failed"}

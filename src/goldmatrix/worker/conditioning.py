@@ -15,13 +15,14 @@ import torch
 
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.tensors import FLOATS, Tensor
+from goldmatrix.worker.stream import Stream
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Array, Tensors
 
     Jitter = Callable[[Array], Array]
 
-# Each run rounds on a grid with another scale. Equal values stay equal, so ties are kept.
+# Each run rounds on a grid with another scale, so that equal values err alike.
 _SCALES = (0.5377, 0.6123, 0.7019, 0.7873, 0.8691, 0.9533)
 
 
@@ -55,8 +56,10 @@ def rough_envelope(evaluate: Callable[[Jitter], Tensors], centre: Tensors, dtype
         bits = min(bits, kept)
     squares = {name: np.zeros(t.data.size) for name, t in centre.items() if t.dtype in FLOATS}
     with np.errstate(all="ignore"):
-        for scale in _SCALES:
-            outputs = evaluate(functools.partial(_rounded_on_grid, bits=bits, scale=scale))
+        for seed, scale in enumerate(_SCALES):
+            outputs = evaluate(
+                functools.partial(_rounded_on_grid, bits=bits, scale=scale, stream=Stream(seed))
+            )
             for name, total in squares.items():
                 if name in outputs and outputs[name].data.shape == centre[name].data.shape:
                     square = (outputs[name].values() - centre[name].values()) ** 2
@@ -70,6 +73,8 @@ def rough_envelope(evaluate: Callable[[Jitter], Tensors], centre: Tensors, dtype
     return envelope
 
 
-def _rounded_on_grid(values: Array, bits: int, scale: float) -> Array:
+def _rounded_on_grid(values: Array, bits: int, scale: float, stream: Stream) -> Array:
     fraction, exponent = np.frexp(values.astype(np.float64) * scale)
-    return np.asarray(np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits) / scale)
+    # Equal values must still differ a little, since a kernel's sums need not cancel them exactly.
+    apart = 1 + (stream.uniform(values.size).reshape(values.shape) - 0.5) * 2.0**-bits
+    return np.asarray(np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits) / scale * apart)

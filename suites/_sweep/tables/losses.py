@@ -48,7 +48,7 @@ def classified(
 ) -> dict[str, Operand]:
     # Ignoring the only sample would give 0 / 0, on which releases differ.
     samples += 8 * (ignore_index >= 0 and samples < 8)
-    found = {"x": data(samples, classes, *space), "target": indices(samples, *space, below=classes)}
+    found = {"x": rigid(data(samples, classes, *space)), "target": indices(samples, *space, below=classes)}
     if ignore_index >= 0:
         found["target"] = rigid(found["target"])
     return {**found, "weight": constant(weights(classes, mean=1, std=0.125))} if ignore_index == -1 else found
@@ -172,6 +172,7 @@ OPERATORS = [
         smoothed,
         call="cross_entropy",
         since="1.10",
+        never=[{"size": "long", "form": "backward"}],  # a long sum of one value
         **{**CLASSES, "options": {"": {"label_smoothing": 0.125}}},
     ),
     loss(

@@ -86,6 +86,7 @@ OPERATORS = [
         "batch_norm_1d",
         batch_norm,
         sizes={"one": (7, 1), "short": (5, 3), "tail": (9, 67), "block": (256, 160), "tall": (10007, 4)},
+        never=[{"option": "train", "grad": "expanded"}],  # every gradient cancels
         large=(500_000, 4),
         **BATCH,
     ),

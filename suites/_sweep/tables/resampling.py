@@ -151,7 +151,10 @@ def interpolation(
         "block": {1: (4, 32, 160), 2: (2, 32, 12, 16), 3: (2, 16, 4, 6, 8)}[dimensions],
         "long": (1, 1, *[2] * (dimensions - 1), 601),  # past the integers that bfloat16 holds
     }
-    return resampler(f"interpolate_{name}", formula, call=call, sizes=sizes, options=options, **own)
+    never = [{"size": "long", "dtype": "float32"}]
+    return resampler(
+        f"interpolate_{name}", formula, call=call, sizes=sizes, never=never, options=options, **own
+    )
 
 
 def smooth(
@@ -247,7 +250,7 @@ OPERATORS = [
     ),
     interpolation("area", 2, "area", adaptive, each("target", down="down", up="up")),
     smooth("linear", 1, tent),
-    smooth("bilinear", 2, tent, large=(2, 4, 256, 256)),
+    smooth("bilinear", 2, tent, large=(8, 16, 64, 64)),
     smooth("trilinear", 3, tent),
     smooth("bicubic", 2, cubic(-0.75)),
     smooth("bilinear_antialias", 2, tent, antialias=True, since="1.11"),
