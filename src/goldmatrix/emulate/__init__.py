@@ -1,0 +1,5 @@
+"""A model of NVIDIA's tensor cores. It needs only NumPy."""
+
+from goldmatrix.emulate.tensor_cores import dot
+
+__all__ = ["dot"]
