@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,7 +30,9 @@ from goldmatrix.runtimes import (
 if TYPE_CHECKING:
     from docker import DockerClient
 
-_MOST_REFERENCE_WORKERS, _REFERENCES_EACH = 8, 250
+_MOST_REFERENCE_WORKERS = 8
+# Another one is worth its start for this many cases, or for cases that took this long themselves.
+_REFERENCES_EACH, _SECONDS_EACH = 250, 3
 
 # ATen, oneDNN and MKL each choose their own kernels, so each needs its own cap.
 _X86_CAPS = {
@@ -114,10 +116,11 @@ class LocalRunner:
         return self._supervisor(cell, runtime, suites, run, "cases")
 
     def reference_supervisors(
-        self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path, references: int
+        self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path, seconds: Sequence[float]
     ) -> list[Supervisor]:
-        """Thousands of small references keep one core busy with Python, so they are shared out."""
-        count = max(1, min(self.host.cores, _MOST_REFERENCE_WORKERS, references // _REFERENCES_EACH))
+        """A reference keeps little more than one core busy. ``seconds`` is what each of the cases took."""
+        wanted = max(len(seconds) // _REFERENCES_EACH, int(sum(seconds) / _SECONDS_EACH))
+        count = max(1, min(wanted, len(seconds), self.host.cores, _MOST_REFERENCE_WORKERS))
         if count > 1:
             cell = replace(cell, threads=str(min(int(cell.threads), self.host.cores // count)))
         names = ["references", *(f"references-{number}" for number in range(2, count + 1))]

@@ -188,7 +188,7 @@ class CellRun:
         self._context.progress.say(f"computing {wording.counted(len(orders), 'reference')} in float64")
         suites, folder = self._context.suites, self._context.folder
         supervisors = self._project.local.reference_supervisors(
-            self._cell, runtime, suites, folder, len(orders)
+            self._cell, runtime, suites, folder, [self._outcomes[case_id].seconds for case_id in orders]
         )
         shares = (list(orders.values())[first :: len(supervisors)] for first in range(len(supervisors)))
         carry_out(*(s.work(functools.partial(choose, next(shares)), record) for s in supervisors))
