@@ -77,10 +77,10 @@ def test_each_known_issue_has_a_reproducer_that_fails_without_goldmatrix():
     """
     import torch
 
-    isa = torch.backends.cpu.get_cpu_capability().lower()
-    here = [
-        issue for issue in KNOWN if not issue.cell.cpu or isa.replace("default", "generic") in issue.cell.cpu
-    ]
+    isa = torch.backends.cpu.get_cpu_capability().lower().replace("default", "generic")
+    here = [issue for issue in KNOWN if not issue.cell.cpu or isa in issue.cell.cpu]
+    if not torch.cpu._is_vnni_supported():
+        here = [issue for issue in here if "VNNI" not in issue.reason]
     assert all(len(issue.reproducer.splitlines()) == 3 for issue in KNOWN)
     done = subprocess.run(
         [sys.executable, "-c", program, *(issue.reproducer for issue in here)], capture_output=True, text=True
