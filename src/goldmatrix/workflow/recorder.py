@@ -100,7 +100,9 @@ class Recorder:
     def _reference(self, case_id: str, produced: Produced, stored: Reference | None) -> Reference:
         """The stored one, with any envelopes that it lacked, or else the one that the run computed."""
         computed = produced.reference
-        fresh = {key: _unpacked(digest) for key, digest in computed.envelopes.items()} if computed else {}
+        packed = {kept.digest: kept for kept in stored.stored()} if stored else {}
+        digests = computed.envelopes if computed else {}
+        fresh = {key: packed.get(digest) or _unpacked(digest) for key, digest in digests.items()}
         if stored and is_current(stored, produced):
             same = computed is not None and computed.digest == stored.tensors.digest
             if not self._new_reference or case_id in self._renewed or same:
