@@ -10,10 +10,11 @@ from support.gpus import A100, machine_with
 from support.wheels import make_wheel
 from support.workspace import PRODUCT, wait_until
 
+# Each is split among the threads. A single one could come out the same by chance.
 LONG_SUM = """
 @case
 def long_sum(t):
-    return {"sum": t.randn(8, 100_000, mean=0.1).sum(), "dot": t.randn(4, 60_000) @ t.randn(60_000, 4)}
+    return torch.stack([row.sum() for row in t.randn(32, 100_000)])
 """
 # A library that is mounted, not installed: a fault in it is no edit of the case.
 SCALED = """
