@@ -58,4 +58,5 @@ def test_init_and_run_do_the_main_job(source, venv, tmp_path, form):
     assert {case["verdict"] for case in done.cell["cases"] if case["id"].startswith("mine::")} == {"new"}
     assert len(done.cell["cases"]) > 40
     project("update-golden", "--from", "runs/latest", "--suite", "mine").expect(0, "4 added")
+    project("run", "--cpu", "generic", "--suite", "ops", "-k", "::relu[float32,size=one").expect(0, " new")
     assert list((venv / "lib").glob("*/site-packages/goldmatrix/shipped/images/pip.Dockerfile"))
