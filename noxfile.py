@@ -1,35 +1,45 @@
 """Each session installs the locked environment once, then calls one tool."""
 
 import hashlib
+import sys
 from pathlib import Path
 
 import nox
 
 nox.options.sessions = ["matrix"]
-nox.options.reuse_venv = "yes"
-nox.options.default_venv_backend = "venv"
+# Sessions share two environments: one for using goldmatrix, and one for working on it.
+nox.options.default_venv_backend = "none"
 
 ROOT = Path(__file__).parent
 LOCK = ROOT / "requirements" / "dev.txt"
 
 
-def install(session: nox.Session, *, dev: bool = False) -> None:
+def install(session: nox.Session, *, dev: bool = False) -> Path:
+    """Returns the folder of the environment's commands."""
+    home = ROOT / ".nox" / ("dev" if dev else "use")
     wanted = hashlib.sha256(
         bytes(ROOT) + LOCK.read_bytes() + (ROOT / "pyproject.toml").read_bytes()
     ).hexdigest()
-    stamp = Path(session.virtualenv.location, "installed")
-    if stamp.exists() and stamp.read_text() == wanted:
-        return
-    session.install("-e", ".", "-r" if dev else "-c", str(LOCK))
+    stamp, python = home / "installed", home / "bin" / "python"
+    if python.exists() and stamp.exists() and stamp.read_text() == wanted:
+        return python.parent
+    session.run(sys.executable, "-m", "venv", "--clear", home)
+    session.run(python, "-m", "pip", "install", "-e", ".", "-r" if dev else "-c", LOCK, silent=True)
     if dev:
-        session.run("python", "tests/support/install_torch.py")
+        session.run(python, "tests/support/install_torch.py")
     stamp.write_text(wanted)
+    return python.parent
 
 
 def goldmatrix(session: nox.Session, command: str) -> None:
-    install(session)
+    program = install(session) / "goldmatrix"
     # After Ctrl-C, goldmatrix needs time to remove its containers and write its results.
-    session.run("goldmatrix", command, *session.posargs, interrupt_timeout=None)
+    session.run(program, command, *session.posargs, interrupt_timeout=None)
+
+
+def pytest(session: nox.Session, *selection: str) -> None:
+    in_parallel = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
+    session.run(install(session, dev=True) / "pytest", *in_parallel, *selection, *session.posargs)
 
 
 @nox.session
@@ -53,22 +63,20 @@ def validate(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run goldmatrix's own tests."""
-    install(session, dev=True)
-    session.run("pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", *session.posargs)
+    pytest(session)
 
 
 @nox.session
 def compat(session: nox.Session) -> None:
     """Run the tests that need old PyTorch releases, qemu or a pretrained model."""
-    install(session, dev=True)
-    session.run("pytest", "-m", "compat", *session.posargs)
+    pytest(session, "-m", "compat")
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and the imports between packages."""
-    install(session, dev=True)
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy")
-    session.run("lint-imports")
+    tools = install(session, dev=True)
+    session.run(tools / "ruff", "check")
+    session.run(tools / "ruff", "format", "--check")
+    session.run(tools / "mypy")
+    session.run(tools / "lint-imports", "--no-logo")
