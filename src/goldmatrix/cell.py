@@ -45,6 +45,11 @@ class Cell:
     gpu_name: str = ""  # what the driver's name for the GPU contains
     architecture: str = ""  # of the GPU
     wheel: Wheel | None = None
+    emulated: bool = False  # the CPU stands in for the GPU
+
+    @property
+    def needs_gpu(self) -> bool:
+        return bool(self.gpu) and not self.emulated
 
     def axes(self) -> dict[str, str]:
         return {axis: value for axis in AXES if (value := getattr(self, axis))}
@@ -55,14 +60,15 @@ class Target(NamedTuple):
 
     architecture: str
     precision: str
+    emulated: bool = False
 
     def __str__(self) -> str:
-        return f"{self.architecture}-{self.precision}"
+        return f"{self.architecture}-{self.precision}{'-emulated' * self.emulated}"
 
     @classmethod
     def parse(cls, text: str) -> "Target":
-        architecture, _, precision = text.rpartition("-")
-        return cls(architecture, precision)
+        architecture, _, precision = text.removesuffix("-emulated").rpartition("-")
+        return cls(architecture, precision, text.endswith("-emulated"))
 
     @property
     def has_tf32(self) -> bool:

@@ -46,6 +46,7 @@ class Job:
     suites: dict[str, str]  # name: file
     pythonpath: list[str]
     tensors: str  # the folder for outputs
+    emulated: str = ""  # the architecture of a GPU that the CPU stands in for
 
 
 @dataclass(frozen=True)

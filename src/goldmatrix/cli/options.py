@@ -47,6 +47,7 @@ CASES = {
     "python": _one(
         str, "--python", "PATH", "Use the torch that this interpreter has, not the matrix's cells."
     ),
+    "emulate": _flag("--emulate", "Run the cells of --gpu on the CPU, with a model of its tensor cores."),
     "suite": _many("--suite", "NAME_OR_FILE", "Run this suite. Default: the matrix's suites, or smoke."),
     "keyword": _many("-k", "TEXT", "Run only the cases whose id contains this."),
     "threads": _one(int, "--threads", "N", "CPU threads for every cell.", min=1, max=1024),

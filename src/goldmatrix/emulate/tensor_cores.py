@@ -21,7 +21,8 @@ class _Core(NamedTuple):
     block: Mapping[str, int]  # products that are added in one step, by format
 
 
-_NO_EXPONENT = -1000
+_NO_EXPONENT = -500
+_TILE = 8192  # results that are computed at once, so that their terms stay in the cache
 _VOLTA = _Core(23, _NO_EXPONENT, {"fp16": 4})
 _AMPERE = _Core(24, -132, {"tf32": 4, "fp16": 8, "bf16": 8})
 _HOPPER = _Core(25, -133, {"tf32": 8, "fp16": 16, "bf16": 16})
@@ -32,6 +33,9 @@ _CORES = {
     ),
     **dict.fromkeys(["h100", "h200", "gh200", "b200"], _HOPPER),
 }
+
+# The GPU that stands for each architecture.
+MODELS = {"sm70": "v100", "sm80": "a100", "sm86": "a2", "sm89": "l40s", "sm90": "h100", "sm100": "b200"}
 
 
 class _Format(NamedTuple):
@@ -52,34 +56,79 @@ def dot(
     Operands are first rounded to ``fmt``: ties go away from zero for tf32, and to even for fp16 and bf16.
     ``truncate`` drops their low bits instead, as the tf32 instruction does when no library has rounded them.
     """
-    core, fmt = _CORES.get(gpu.lower()), fmt.lower()
-    if core is None:
-        raise ValueError(f"there is no model of the GPU '{gpu}'. Choose from: {', '.join(_CORES)}.")
-    if fmt not in core.block:
-        raise ValueError(f"the tensor cores of the {gpu} don't take '{fmt}', only {', '.join(core.block)}.")
+    left, right, total = (np.asarray(x) for x in (a, b, c))
+    if left.ndim != 2 or right.shape != left.shape or total.shape != left.shape[:1]:
+        shapes = ", ".join(str(list(x.shape)) for x in (left, right, total))
+        raise ValueError(f"a, b and c must have the shapes [n, k], [n, k] and [n], not {shapes}.")
+    chain = _Chain(gpu, fmt, truncate)
     with np.errstate(all="ignore"):
-        left, right, total = (np.asarray(x, np.float32).astype(np.float64) for x in (a, b, c))
-        if left.ndim != 2 or right.shape != left.shape or total.shape != left.shape[:1]:
-            shapes = ", ".join(str(list(x.shape)) for x in (left, right, total))
-            raise ValueError(f"a, b and c must have the shapes [n, k], [n, k] and [n], not {shapes}.")
-        form = _FORMATS[fmt]
-        rounding = np.trunc if truncate else _ties_away if fmt == "tf32" else np.rint
-        left, right = (_converted(x, form, rounding) for x in (left, right))
-        # Float64 holds every step from here on exactly.
-        products = left * right
-        exponents = np.where(products == 0, _NO_EXPONENT, _exponents(left, form) + _exponents(right, form))
-        for start in range(0, products.shape[1], core.block[fmt]):
-            block = slice(start, start + core.block[fmt])
-            total = _accumulated(total, products[:, block], exponents[:, block], core)
-        return np.asarray(total, np.float32)
+        start = total.astype(np.float32).astype(np.float64)
+        return chain.run(chain.operand(left.T), chain.operand(right.T), start).astype(np.float32)
 
 
-def _accumulated(total: Array, products: Array, exponents: Array, core: _Core) -> Array:
-    own = np.where(total == 0, _NO_EXPONENT, _exponents(total, _FLOAT32))
-    largest = np.maximum(own, exponents.max(1)).clip(min=core.lowest_exponent)
-    unit = np.ldexp(1.0, largest - core.fraction_bits)
-    units = np.trunc(total / unit) + np.trunc(products / unit[:, None]).sum(1)
-    return _converted(units * unit + 0.0, _FLOAT32, np.trunc)  # adding zero turns -0 into +0
+def matmul(a: Array, b: Array, gpu: str, fmt: str) -> Array:
+    """``a[g, m, k] @ b[g, k, n]`` in float32. Each element is one ``dot`` that starts from zero."""
+    chain = _Chain(gpu, fmt, truncate=False)
+    (count, height, _), width = a.shape, b.shape[2]
+    result = np.empty((count, height, width), np.float32)
+    rows = max(1, _TILE // max(1, width))
+    batch = max(1, rows // max(1, height))
+    with np.errstate(all="ignore"):
+        for first in range(0, count, batch):
+            these = slice(first, first + batch)
+            right = chain.operand(b[these].transpose(1, 0, 2)[:, :, None, :])
+            for top in range(0, height, rows):
+                tile = these, slice(top, top + rows)
+                left = chain.operand(a[tile].transpose(2, 0, 1)[..., None])
+                result[tile] = chain.run(left, right, np.zeros(result[tile].shape))
+    return result
+
+
+def formats_of(gpu: str) -> list[str]:
+    return list(_CORES[gpu].block)
+
+
+class _Operand(NamedTuple):
+    """The sum runs along the first side. Float64 holds every step exactly."""
+
+    values: Array
+    exponents: Array
+
+
+class _Chain:
+    """Instructions that each add a block of products to the result of the one before."""
+
+    def __init__(self, gpu: str, fmt: str, truncate: bool) -> None:
+        core, fmt = _CORES.get(gpu.lower()), fmt.lower()
+        if core is None:
+            raise ValueError(f"there is no model of the GPU '{gpu}'. Choose from: {', '.join(_CORES)}.")
+        if fmt not in core.block:
+            raise ValueError(
+                f"the tensor cores of the {gpu} don't take '{fmt}', only {', '.join(core.block)}."
+            )
+        self._core, self._block, self._form = core, core.block[fmt], _FORMATS[fmt]
+        self._rounding = np.trunc if truncate else _ties_away if fmt == "tf32" else np.rint
+
+    def operand(self, x: Array) -> _Operand:
+        values = _converted(x.astype(np.float32).astype(np.float64, order="C"), self._form, self._rounding)
+        return _Operand(values, _leading(values, self._form))
+
+    def run(self, left: _Operand, right: _Operand, total: Array) -> Array:
+        for start in range(0, len(left.values), self._block):
+            block = slice(start, start + self._block)
+            largest = (left.exponents[block] + right.exponents[block]).max(0)
+            largest = np.maximum(np.maximum(largest, _leading(total, _FLOAT32)), self._core.lowest_exponent)
+            scale = np.ldexp(1.0, self._core.fraction_bits - largest)
+            terms = left.values[block] * right.values[block]
+            terms *= scale
+            units = np.trunc(terms, out=terms).sum(0) + np.trunc(total * scale)
+            total = _converted(units / scale + 0.0, _FLOAT32, np.trunc)  # adding zero turns -0 into +0
+        return total
+
+
+def _leading(x: Array, form: _Format) -> Array:
+    """The exponents by which terms are aligned. Zeros take no part."""
+    return np.where(x == 0, _NO_EXPONENT, _exponents(x, form)).astype(np.int16)
 
 
 def _exponents(x: Array, form: _Format) -> Array:

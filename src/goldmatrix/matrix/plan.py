@@ -139,4 +139,4 @@ def _combinations(block: Block, gpus: Sequence[str]) -> Iterator[Cell]:
     for axes in ({"gpu": gpus, **_libraries(block)}, {"cpu": block.cpu}):
         axes |= _software(block)
         for values in itertools.product(*axes.values()):
-            yield Cell("", **dict(zip(axes, values, strict=True)), wheel=None)
+            yield Cell("", **dict(zip(axes, values, strict=True)), wheel=None, emulated=False)

@@ -42,6 +42,13 @@ def resolve(cell: Cell, tables: Tables) -> Resolved:
     return Resolved(replace(cell, id=_name(cell, pinned)), reason)
 
 
+def emulated(cell: Cell, tables: Tables) -> Cell:
+    """The cell in which the CPU wheel of the same release stands in for a GPU cell."""
+    cell = replace(cell, build="pip", cuda="", cudnn="", nccl="", emulated=True)
+    wheel = _wheel(cell, tables.release(cell.torch), WheelFacts())
+    return replace(cell, id=f"{_name(cell, WheelFacts())}-emulated", wheel=wheel)
+
+
 def _choose_wheel(cell: Cell, release: ReleaseFacts, capability: str) -> tuple[Cell, WheelFacts, str]:
     wheels = release.wheels
     asked = ".".join(cell.cuda.split(".")[:2])
@@ -113,7 +120,7 @@ def _software_conflict(cell: Cell, release: ReleaseFacts | None) -> str:
 
 def _wheel(cell: Cell, release: ReleaseFacts | None, pinned: WheelFacts) -> Wheel:
     pythons = (cell.python,) if cell.python else release.python if release else ()
-    if cell.cpu:
+    if not cell.needs_gpu:
         return Wheel(cell.torch, "cpu", pythons=pythons)
     major, minor = (*numbers(cell.cuda), 0)[:2]
     swaps = tuple(

@@ -5,6 +5,7 @@ gpus:
   t4: {capability: 7.5}
   a100: {capability: 8.0}
   a30: {capability: 8.0}
+  a2: {capability: 8.6}
   a40: {capability: 8.6}
   a6000: {capability: 8.6}
   rtx3090: {capability: 8.6}

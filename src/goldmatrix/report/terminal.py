@@ -57,6 +57,8 @@ def show_results(results: Results) -> None:
     show()
     show_table([["cell", "target", *results.suites, "status"], *rows])
     show()
+    if any(cell.emulated for cell in results.cells):
+        show("Emulated: the CPU ran a model of the tensor cores. This says nothing about a real GPU's stack.")
     if results.not_selected:
         show(_not_selected(results.not_selected))
     statuses = Counter(cell.status for cell in results.cells)
@@ -129,4 +131,6 @@ def _show_figures(results: Results) -> None:
 def _not_selected(cells: Mapping[str, str]) -> str:
     by_hardware = Counter(cell_id.partition("-")[0] for cell_id in cells)
     listed = some([f"{name} ({count})" for name, count in by_hardware.items()], 12)
-    return f"Not selected: {counted(len(cells), 'cell')} for {listed}. 'goldmatrix doctor' says why."
+    reasons = set(cells.values())
+    why = f": {reasons.pop()}" if len(reasons) == 1 else ". 'goldmatrix doctor' says why"
+    return f"Not selected: {counted(len(cells), 'cell')} for {listed}{why}."

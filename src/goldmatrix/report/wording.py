@@ -106,7 +106,8 @@ def cell_title(cell: CellResult) -> str:
     )
     cuda = f"CUDA {axes['cuda']}" if "cuda" in axes else ""
     precision = cell.fingerprint.get("precision") or axes.get("precision")
-    return " · ".join(filter(None, [axes.get("gpu") or axes.get("cpu"), release, cuda, precision]))
+    hardware = "emulated " * cell.emulated + (axes.get("gpu") or axes.get("cpu", ""))
+    return " · ".join(filter(None, [hardware, release, cuda, precision]))
 
 
 def details(results: Results, cell: CellResult, case: CaseResult) -> list[str]:

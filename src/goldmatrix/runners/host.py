@@ -51,14 +51,14 @@ class Host:
         return self._survey[1]
 
     def gpus_for(self, cell: Cell) -> list[Gpu]:
-        return [gpu for gpu in self.gpus if cell.gpu and names_gpu(cell.gpu_name, gpu.name)]
+        return [gpu for gpu in self.gpus if cell.needs_gpu and names_gpu(cell.gpu_name, gpu.name)]
 
     def lacks(self, cell: Cell) -> str:
         """Why this hardware can't run the cell; empty if it can."""
         if cell.cpu and cell.cpu not in self.cpus:
             return f"this CPU has no {cell.cpu}"
         gpus = self.gpus_for(cell)
-        if cell.gpu and not gpus:
+        if cell.needs_gpu and not gpus:
             return f"no {cell.gpu} here: {self.about_gpus}"
         needed = first_driver(cell.cuda) if cell.cuda else ""
         if gpus and () < numbers(gpus[0].driver) < numbers(needed):

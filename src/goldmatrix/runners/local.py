@@ -106,7 +106,7 @@ class LocalRunner:
         wheels = self._path(self.images.wheels) if self.images.wheels else None
         packages = Packages(cell.wheel, self.worker.requirements, wheels)
         if client := self._engine_for(runner):
-            base = self.images.gpu_base if cell.gpu else self.images.base
+            base = self.images.gpu_base if cell.needs_gpu else self.images.base
             return ImageBuilder(client, self.images.registry, cache_folder(), log, say).prepare(
                 packages, base
             )
@@ -130,7 +130,7 @@ class LocalRunner:
         self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path, name: str
     ) -> Supervisor:
         for_references = name != "cases"
-        on_cpu = for_references or bool(cell.cpu)
+        on_cpu = for_references or bool(cell.cpu) or cell.emulated
         script = run / "worker" / "main.py"
         pythonpath = [self._path(name) for name in self.worker.pythonpath]
         folder = run / "cells" / cell.id / name
@@ -155,6 +155,7 @@ class LocalRunner:
             suites={name: str(path) for name, path in suites.items()},
             pythonpath=list(map(str, pythonpath)),
             tensors=str(run / TENSORS_FOLDER),
+            emulated=cell.architecture if cell.emulated and not for_references else "",
         )
         return Supervisor(runtime, launch, job, folder)
 

@@ -21,7 +21,7 @@ def contradictions(
 
 
 def _of_hardware(cell: Cell, found: Mapping[str, Any], host_has_gpu: bool) -> Iterator[str]:
-    if cell.gpu and not names_gpu(cell.gpu_name, found["gpu"]):
+    if cell.needs_gpu and not names_gpu(cell.gpu_name, found["gpu"]):
         yield f"the GPU is {found['gpu']}, not {cell.gpu}"
     elif cell.gpu and found["architecture"] != cell.architecture:
         yield f"the {cell.gpu} is {found['architecture']}, not {cell.architecture}"

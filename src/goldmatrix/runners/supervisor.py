@@ -40,8 +40,9 @@ def stage_worker(folder: Path) -> Path:
     """Copy out the worker alone, so that none of the controller's packages can leak into a cell."""
     package = folder / "goldmatrix"
     ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(PACKAGE / "worker", package / "worker", ignore=ignore, copy_function=shutil.copyfile)
-    (package / "worker").chmod(0o755)  # the installation may be read-only
+    for name in ("emulate", "worker"):
+        shutil.copytree(PACKAGE / name, package / name, ignore=ignore, copy_function=shutil.copyfile)
+        (package / name).chmod(0o755)  # the installation may be read-only
     for name in ("__init__.py", "invariants.py", "protocol.py", "tensors.py"):
         shutil.copyfile(PACKAGE / name, package / name)
     (folder / "main.py").write_text(_ENTRY_POINT, encoding="utf-8")

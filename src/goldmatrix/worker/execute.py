@@ -59,11 +59,9 @@ class Executor:
     ) -> None:
         self._device, self._switches, self._folder = device, switches, folder
         self._rank, self._world_size = rank, world_size
-        on_nvidia = device != "cpu" and not torch.version.hip
-        self._lacks_bfloat16 = on_nvidia and torch.cuda.get_device_capability(0)[0] < 8
 
     def obey(self, order: Order, case: Case) -> Outcome:
-        if case.dtype == "bfloat16" and self._lacks_bfloat16:
+        if case.dtype == "bfloat16" and not self._switches.has_bfloat16:
             return Outcome(case.id, "skipped", 0.0, "this GPU has no bfloat16, which came with Ampere")
         start = time.perf_counter()
         envelopes: dict[str, Tensors] = {}
@@ -115,7 +113,7 @@ class Executor:
             jitter=jitter,
         )
         try:
-            with mode:
+            with self._switches.hardware(), mode:
                 returned = function(t, **case.params)
             if self._device != "cpu":
                 torch.cuda.synchronize()  # so that a failed kernel is blamed on this case

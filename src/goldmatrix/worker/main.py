@@ -57,11 +57,16 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     device = job.device if job.device != "best" else "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.init()  # raises the real cause, where is_available() only says no
-    switches = Switches(device, job.precision, job.threads)
+    if job.emulated and not HAS_DISPATCH_MODES:
+        return log(Refused(f"emulation needs torch 2.0 or later, and this is {torch.__version__}", False))
+    switches = Switches(device, job.precision, job.threads, job.emulated)
     switches.reset(0)
+    with switches.hardware():
+        probe = kept_bits(device)  # first, so that the libraries are loaded when they are named
     found = {
-        "probe": kept_bits(device),  # first, so that the libraries are loaded when they are named
+        "probe": probe,
         **fingerprint(device),
+        **({"architecture": job.emulated} if job.emulated else {}),
         "precision": switches.precision,
         "switches": switches.describe(),
         "dispatch_modes": HAS_DISPATCH_MODES,

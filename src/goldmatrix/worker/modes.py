@@ -40,6 +40,9 @@ class Call:
         self.written = {name: value for name, value in self.arguments.items() if name in names}
         self.read = {name: value for name, value in self.arguments.items() if name not in names}
 
+    def with_defaults(self) -> dict[str, Any]:
+        return {**{a.name: a.default_value for a in self.operator._schema.arguments}, **self.arguments}
+
     def run(self, replaced: Mapping[str, Any] | None = None) -> Any:
         arguments = {**self.arguments, **(replaced or {})}
         return self.operator(*[arguments.pop(name) for name in self._positional], **arguments)

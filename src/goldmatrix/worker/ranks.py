@@ -169,7 +169,8 @@ def _serve(job: Job, group: Group, rank: int, meeting: str, pipe: Any) -> None:
         device = f"cuda:{rank % torch.cuda.device_count()}"
         torch.cuda.set_device(torch.device(device))
     # One thread each, since the ranks share the cell's cores.
-    executor = Executor(device, Switches(job.device, job.precision, 1), Path(job.tensors), rank, group.ranks)
+    switches = Switches(job.device, job.precision, 1, job.emulated)
+    executor = Executor(device, switches, Path(job.tensors), rank, group.ranks)
     patience = datetime.timedelta(days=1)  # the controller keeps the time
     dist.init_process_group(_backend(group, job.device), meeting, patience, group.ranks, rank)
     cases: dict[str, Case] = {}

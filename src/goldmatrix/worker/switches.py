@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from typing import Any, Iterable
+from typing import Any, ContextManager, Iterable
 
 import numpy as np
 import torch
@@ -64,20 +64,24 @@ def _present(paths: Iterable[str]) -> Iterable[str]:
                 yield path
 
 
-def has_tf32(device: str) -> bool:
-    if device != "cuda":
-        return False
-    if torch.version.hip:
-        return str(getattr(torch.cuda.get_device_properties(0), "gcnArchName", "")).startswith("gfx94")
-    return torch.cuda.get_device_capability(0)[0] >= 8
+def _features(device: str, emulated: str) -> tuple[bool, bool]:
+    """Whether the hardware has TF32, and whether it has bfloat16."""
+    if not emulated and device == "cpu":
+        return False, True
+    if not emulated and torch.version.hip:
+        return str(getattr(torch.cuda.get_device_properties(0), "gcnArchName", "")).startswith("gfx94"), True
+    from_ampere = (int(emulated[2:-1]) if emulated else torch.cuda.get_device_capability(0)[0]) >= 8
+    return from_ampere, from_ampere
 
 
 class Switches:
     """Make it before a suite is imported, since it takes today's settings as torch's own."""
 
-    def __init__(self, device: str, precision: str, threads: int) -> None:
-        self._device, self._threads = device, threads
-        if not has_tf32(device):
+    def __init__(self, device: str, precision: str, threads: int, emulated: str = "") -> None:
+        """``emulated`` is the architecture of a GPU that the CPU stands in for."""
+        self._device, self._threads, self._emulated = device, threads, emulated
+        has_tf32, self.has_bfloat16 = _features(device, emulated)
+        if not has_tf32:
             precision = "strict" if precision == "default" else precision
         elif precision == "default" and torch.backends.cuda.matmul.allow_tf32:
             precision = "tf32"
@@ -122,6 +126,19 @@ class Switches:
             torch.set_default_device(None)
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
+
+    def hardware(self) -> ContextManager[Any]:
+        """Inside it, operators do the cell's arithmetic. Enter it after ``reset``."""
+        if not self._emulated:
+            return contextlib.nullcontext()
+        from goldmatrix.worker.emulation import TensorCores
+
+        # The CPU's fused layers would hide their products.
+        with _unfrozen():
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        if set_fastpath_enabled := _find("backends.mha.set_fastpath_enabled"):
+            set_fastpath_enabled(False)
+        return TensorCores(self._emulated)
 
     def describe(self) -> dict[str, Any]:
         paths = ("backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32", *_present(_ATTRIBUTES))

@@ -29,6 +29,8 @@ from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.selection import Assignment
 
+_EMULATION_SLOWDOWN = 30
+
 
 @dataclass
 class RunContext:
@@ -124,13 +126,18 @@ class CellRun:
         if unmatched and not ready.unloadable:
             raise UsageError(f"-k '{unmatched[0]}' is part of no case's id. An id looks like {cases[0].id}.")
         self._cases = {case.id: case for case in cases if request.wants_case(case.id)}
-        default = self._project.local.worker.timeout
-        return [Order(case.id, request.timeout or case.timeout or default) for case in self._cases.values()]
+        return [Order(case.id, self._time_limit(case)) for case in self._cases.values()]
+
+    def _time_limit(self, case: CaseInfo) -> float:
+        slowdown = _EMULATION_SLOWDOWN if self._cell.emulated else 1
+        return (
+            self._context.request.timeout or (case.timeout or self._project.local.worker.timeout) * slowdown
+        )
 
     def _accept(self, found: dict[str, Any]) -> None:
-        result, target = self._result, Target(found["architecture"], found["precision"])
+        result, target = self._result, Target(found["architecture"], found["precision"], self._cell.emulated)
         result.fingerprint = found
-        on_gpu_node = not self._cell.cpu and bool(self._project.local.host.gpus)
+        on_gpu_node = not (self._cell.cpu or self._cell.emulated) and bool(self._project.local.host.gpus)
         if wrong := contradictions(
             self._cell, found, self._project.policy.arithmetic_of(target), on_gpu_node
         ):

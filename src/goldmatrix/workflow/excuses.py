@@ -24,6 +24,8 @@ class Excuses:
         facts = {
             axis: [str(source[axis]) for source in (cell.axes, found) if source.get(axis)] for axis in AXES
         }
+        if cell.emulated:
+            facts["gpu"] = []  # it runs the CPU's kernels, and has their faults
         self._issues = {
             document.place("issues", index): issue
             for index, issue in enumerate(document.model.issues)

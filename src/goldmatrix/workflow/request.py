@@ -19,6 +19,7 @@ class Request:
     precision: Sequence[str] = ()
     cell: Sequence[str] = ()
     all: bool = False
+    emulate: bool = False
 
     python: str | None = None
     runtime: str | None = None

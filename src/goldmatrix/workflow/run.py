@@ -62,4 +62,6 @@ def _not_yet_run(project: Project, assignment: Assignment) -> CellResult:
     cell, reason = assignment.cell, assignment.obstacle or "the run ended before this cell"
     if project.local.host.lacks(cell):
         reason += f".\n  {what_would_work(project)}"
-    return CellResult(id=cell.id, axes=cell.axes(), reason=reason, rerun=assignment.arguments)
+    return CellResult(
+        id=cell.id, axes=cell.axes(), emulated=cell.emulated, reason=reason, rerun=assignment.arguments
+    )

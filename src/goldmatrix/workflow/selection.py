@@ -5,9 +5,10 @@ import itertools
 import os
 from dataclasses import dataclass
 
-from goldmatrix.cell import RUNTIMES, Cell, names_gpu
+from goldmatrix.cell import RUNTIMES, Cell, names_gpu, numbers
+from goldmatrix.emulate.tensor_cores import MODELS
 from goldmatrix.errors import UnavailableError, UsageError, suggest
-from goldmatrix.matrix import Runner, Selector, require_matrix
+from goldmatrix.matrix import Runner, Selector, emulated, require_matrix
 from goldmatrix.runtimes import Interpreter
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
@@ -28,9 +29,14 @@ def select(project: Project, request: Request) -> tuple[list[Assignment], dict[s
             f"--runtime: unknown runtime '{request.runtime}'. {suggest(request.runtime, RUNTIMES)}"
         )
     selector = Selector.from_options(request.selectors(), project.tables)
+    if request.emulate and ("cpu" in selector.axes or not selector.axes.keys() & {"gpu", "id"}):
+        raise UsageError("--emulate takes a GPU and no --cpu, such as --gpu a100 --emulate.")
     if request.python is not None:
         return _installed(project, request, request.python, selector), {}
-    assigned = [assign(project, request, cell) for cell in require_matrix(project.matrix).require(selector)]
+    cells = require_matrix(project.matrix).require(selector)
+    if request.emulate:
+        return _emulated(project, request, cells)
+    assigned = [assign(project, request, cell) for cell in cells]
     if selector.axes or request.all:
         return assigned, {}
     runnable = [assignment for assignment in assigned if not assignment.obstacle]
@@ -51,6 +57,34 @@ def assign(project: Project, request: Request, cell: Cell) -> Assignment:
             f". Its runner '{remote}' needs {runners[remote].via}, which goldmatrix can't submit to yet"
         )
     return Assignment(_with_threads(cell, request), runner, obstacle, ["--cell", cell.id, *request.places()])
+
+
+def _emulated(
+    project: Project, request: Request, cells: list[Cell]
+) -> tuple[list[Assignment], dict[str, str]]:
+    """CUDA and its libraries play no part, so the cells that differ only in them become one."""
+    newest = {cell.gpu: cell.torch for cell in sorted(cells, key=lambda cell: numbers(cell.torch))}
+    assignments, left_out = {}, {}
+    for real in cells:
+        _require_model(real)
+        if real.torch != newest[real.gpu] and not (request.torch or request.cell):
+            left_out[real.id] = "--emulate takes the newest release, unless --torch names another"
+            continue
+        cell = emulated(real, project.tables)
+        # It runs where, and with the Python that, a native CPU cell would.
+        native = assign(project, request, dataclasses.replace(cell, gpu="", cpu="native"))
+        obstacle = "emulation needs torch 2.0 or later" if numbers(cell.torch) < (2,) else native.obstacle
+        arguments = ["--cell", real.id, "--emulate", *request.places()]
+        assignments[cell.id] = Assignment(_with_threads(cell, request), native.runner, obstacle, arguments)
+    return list(assignments.values()), left_out
+
+
+def _require_model(cell: Cell) -> None:
+    if cell.architecture not in MODELS:
+        raise UsageError(
+            f"--emulate has no model of {f'the {cell.gpu} ({cell.architecture})' if cell.gpu else cell.id}, "
+            f"only of {', '.join(f'{name} ({gpu})' for name, gpu in MODELS.items())}."
+        )
 
 
 def what_would_work(project: Project) -> str:
@@ -96,11 +130,15 @@ def _installed(project: Project, request: Request, python: str, selector: Select
     for (axis, name), precision in itertools.product(hardware, selector.axes.get("precision", ["default"])):
         if axis == "cpu" and precision.startswith("tf32"):
             raise UsageError(f"--precision {precision} doesn't go with --cpu: a CPU has no TF32.")
-        cell_id = "-".join(filter(None, [name, "installed", precision.removeprefix("default")]))
+        parts = [name, "installed", precision.removeprefix("default"), "emulated" * request.emulate]
+        cell_id = "-".join(filter(None, parts))
         cell = Cell(cell_id, cpu=name * (axis == "cpu"), build="installed", precision=precision)
         if axis == "gpu":
             cell = project.tables.with_gpu(cell, name)
         mode = [f"--{axis}", name] * bool(axis) + ["--precision", precision] * (precision != "default")
+        if request.emulate:
+            _require_model(cell)
+            cell, mode = dataclasses.replace(cell, emulated=True), [*mode, "--emulate"]
         arguments = ["--python", python, *mode, *request.places()]
         obstacle = project.local.obstacle(cell, runner)
         assignments[cell_id] = Assignment(_with_threads(cell, request), runner, obstacle, arguments)

@@ -71,7 +71,9 @@ def _arithmetics_of_matrix(project: Project) -> list[Arithmetic]:
 def _narrowed(results: Results, request: Request) -> Results:
     others = [name for name in request.selectors() if name != "id"]
     others += [
-        name for name in ("all", "python", "runtime", "threads", "timeout", "out") if getattr(request, name)
+        name
+        for name in ("all", "emulate", "python", "runtime", "threads", "timeout", "out")
+        if getattr(request, name)
     ]
     if others:
         raise UsageError(f"--{others[0]} doesn't go with --from. Narrow a run with --cell, --suite or -k.")
