@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Union
+from typing import Any, Literal, NamedTuple, Sequence, Union
 
 JOB_FILE = "job.json"
 ORDERS_FILE = "orders.json"
@@ -53,8 +53,11 @@ class Job:
 class Order:
     case: str
     seconds: float
-    # None runs the case. A list asks for its reference, and an envelope for each arithmetic.
-    arithmetics: list[Arithmetic] | None = None
+    # run: the case. reference: its reference, and an envelope for each arithmetic.
+    # record: the case, and the decisions at its jumps. replay: those decisions, in float64.
+    task: Literal["run", "reference", "record", "replay"] = "run"
+    arithmetics: Sequence[Arithmetic] = ()
+    decisions: str = ""  # their digest
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class Outcome:
     envelopes: dict[str, str] = field(default_factory=dict)  # Arithmetic.key: digest
     figures: dict[str, float | str] = field(default_factory=dict)
     invariants: int = 0  # how many were checked
+    decisions: str = ""
 
 
 Event = Union[Ready, Refused, Started, Outcome]

@@ -39,6 +39,7 @@ class Comparison(_Record):
     tolerance: Literal["derived", "fixed", "override", "exact"] = "exact"
     margin: float = 0.0  # error over limit: past 1 is a failure
     rms_margin: float = 0.0
+    sensitivity: float | None = None  # the smallest relative error of all elements that would fail
     noise: float = 0.0  # the RMS of honest rounding, as a share of the output's RMS
     elements: int = 0
     past: int = 0
@@ -54,6 +55,13 @@ class ComputedReference(_Record):
     stack: dict[str, str]
 
 
+class SecondLook(_Record):
+    """For a case that jumps: its own decisions, replayed in float64."""
+
+    envelope: str
+    rerun: str  # the outputs of the run that showed the decisions
+
+
 class Produced(_Record):
     """What a case gave. The digests name files in the run's ``tensors`` folder."""
 
@@ -65,6 +73,7 @@ class Produced(_Record):
     invariants: int = 0
     reference: ComputedReference | None = None
     reference_fault: str = ""
+    second_look: SecondLook | None = None
 
 
 class CaseResult(_Record):
@@ -72,6 +81,8 @@ class CaseResult(_Record):
     verdict: Verdict
     reason: str = ""
     seconds: float = 0.0
+    margin: float | None = None  # of the worst output; None if no values were compared
+    sensitivity: float | None = None  # of the least sensitive output
     ended: str = ""  # if it gave no outputs: invariant, raised, crash or timeout
     evidence: list[Evidence] = []
     has_golden: bool = False

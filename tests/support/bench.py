@@ -26,7 +26,7 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             executor = Executor("cpu", SWITCHES, Path(folder))
             ran, reference = (
-                executor.obey(Order("", 1, wanted), self.case) for wanted in (None, [arithmetic])
+                executor.obey(Order("", 1, task, [arithmetic]), self.case) for task in ("run", "reference")
             )
             assert (ran.message, reference.message) == ("", "")
             digests = (ran.digest, reference.digest, reference.envelopes[arithmetic.key])

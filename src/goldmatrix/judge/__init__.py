@@ -2,6 +2,6 @@
 
 from goldmatrix.judge.known import Failure, KnownIssue, KnownIssues
 from goldmatrix.judge.policy import Policy
-from goldmatrix.judge.verdict import Judge, decide
+from goldmatrix.judge.verdict import Judge, decide, sensitivity_of
 
-__all__ = ["Failure", "Judge", "KnownIssue", "KnownIssues", "Policy", "decide"]
+__all__ = ["Failure", "Judge", "KnownIssue", "KnownIssues", "Policy", "decide", "sensitivity_of"]

@@ -30,7 +30,8 @@ def compare(
 ) -> Comparison:
     """``weakest`` is the share of the output's RMS that its RMS limit may reach and still prove something."""
     result = Comparison(output=name, against=against, tolerance=tolerance.name, elements=actual.data.size)
-    margins, sizes, limit_sizes = Rms(), Rms(), Rms()
+    margins, sizes, limit_sizes, leverages = Rms(), Rms(), Rms(), Rms()
+    largest_leverage = 0.0
     unbounded = misplaced = 0
     for start in range(0, actual.data.size, CHUNK):
         found, wanted = actual.values(start, start + CHUNK), expected.values(start, start + CHUNK)
@@ -40,11 +41,14 @@ def compare(
             errors = _errors(found, wanted, actual.dtype)
             bounded = np.isfinite(limits)
             margin = np.where((errors == 0) | ~bounded, 0.0, errors / limits)
+            leverage = np.where(size == 0, 0.0, size / limits)[bounded]  # the margin of an error of 100%
         past = margin > 1
         result.past += int(past.sum())
         misplaced += int((past & ~(np.isfinite(found) & np.isfinite(wanted))).sum())
         unbounded += int((~bounded).sum())
         margins.add(margin[bounded])
+        leverages.add(leverage)
+        largest_leverage = max(largest_leverage, float(leverage.max(initial=0)))
         sizes.add(size[bounded])
         limit_sizes.add(limits[bounded])
         worst = int(margin.argmax())
@@ -56,6 +60,8 @@ def compare(
 
     result.rms_margin = margins.value / tolerance.rms_share
     result.margin = max(result.margin, result.rms_margin)
+    if largest_leverage:
+        result.sensitivity = 1 / max(largest_leverage, leverages.value / tolerance.rms_share)
     result.noise = limit_sizes.value * tolerance.sigma_share / sizes.value if sizes.value else 0.0
     if result.margin > 1:
         result.fault = "nonfinite" if misplaced else "values"

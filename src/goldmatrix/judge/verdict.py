@@ -36,12 +36,19 @@ class Judge:
             elif different := mismatch(name, actual, expected[name], against):
                 comparisons.append(different)
             else:
-                tolerance = self._tolerance(name, actual, expected[name], against)
+                wanted = self.expected(name, expected[name])
+                tolerance = self.tolerance(name, actual, wanted, against)
                 weakest = self.policy.limits.inconclusive
-                comparisons.append(compare(name, actual, expected[name], against, tolerance, weakest))
+                comparisons.append(compare(name, actual, wanted, against, tolerance, weakest))
         return sorted(comparisons, key=lambda comparison: comparison.output)
 
-    def _tolerance(self, name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Tolerance:
+    def expected(self, name: str, recorded: Tensor) -> Tensor:
+        """The envelope of a second look moves the reference by what the run's own decisions do to it."""
+        if (shift := self._part(f"shift/{name}", recorded)) is None:
+            return recorded
+        return Tensor.from_values((recorded.values() + shift.values()).reshape(shift.data.shape), shift.dtype)
+
+    def tolerance(self, name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Tolerance:
         if rule := self.policy.override_for(self.target, self.case_id, name, actual.dtype):
             return Fixed(rule, actual.dtype, rms_of(expected, actual.dtype) if rule.rms else 0.0, "override")
         spread = math.sqrt(2) if against == "golden" else 1.0
@@ -61,6 +68,15 @@ class Judge:
     def _part(self, key: str, actual: Tensor) -> Tensor | None:
         found = self.envelope.get(key)
         return found if found and found.data.shape == actual.data.shape else None
+
+
+def sensitivity_of(comparisons: Sequence[Comparison]) -> float | None:
+    """The smallest relative error that would fail in whichever output it arose."""
+    best: dict[str, float] = {}
+    for c in comparisons:
+        if c.sensitivity is not None:
+            best[c.output] = min(c.sensitivity, best.get(c.output, math.inf))
+    return max(best.values(), default=None)
 
 
 def decide(comparisons: Sequence[Comparison], outdated: Collection[Evidence]) -> Verdict:

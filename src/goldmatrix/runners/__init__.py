@@ -3,6 +3,6 @@
 from goldmatrix.runners.host import Host
 from goldmatrix.runners.local import LocalRunner
 from goldmatrix.runners.proof import contradictions
-from goldmatrix.runners.supervisor import carry_out
+from goldmatrix.runners.supervisor import Supervisor, carry_out, share_out
 
-__all__ = ["Host", "LocalRunner", "carry_out", "contradictions"]
+__all__ = ["Host", "LocalRunner", "Supervisor", "carry_out", "contradictions", "share_out"]

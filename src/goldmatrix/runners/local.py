@@ -112,24 +112,34 @@ class LocalRunner:
             )
         return prepare_venv(packages, cache_folder(), log, say)
 
-    def supervisor(self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path) -> Supervisor:
-        return self._supervisor(cell, runtime, suites, run, "cases")
-
     def reference_supervisors(
-        self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path, seconds: Sequence[float]
+        self,
+        cell: Cell,
+        runtime: Runtime,
+        suites: Mapping[str, Path],
+        run: Path,
+        name: str,
+        seconds: Sequence[float],
     ) -> list[Supervisor]:
         """A reference keeps little more than one core busy. ``seconds`` is what each of the cases took."""
         wanted = max(len(seconds) // _REFERENCES_EACH, int(sum(seconds) / _SECONDS_EACH))
         count = max(1, min(wanted, len(seconds), self.host.cores, _MOST_REFERENCE_WORKERS))
         if count > 1:
             cell = replace(cell, threads=str(min(int(cell.threads), self.host.cores // count)))
-        names = ["references", *(f"references-{number}" for number in range(2, count + 1))]
-        return [self._supervisor(cell, runtime, suites, run, name) for name in names]
+        names = [name, *(f"{name}-{number}" for number in range(2, count + 1))]
+        return [self.supervisor(cell, runtime, suites, run, name, for_references=True) for name in names]
 
-    def _supervisor(
-        self, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path, name: str
+    def supervisor(
+        self,
+        cell: Cell,
+        runtime: Runtime,
+        suites: Mapping[str, Path],
+        run: Path,
+        name: str,
+        *,
+        for_references: bool = False,
     ) -> Supervisor:
-        for_references = name != "cases"
+        """``name`` is that of its folder and its log."""
         on_cpu = for_references or bool(cell.cpu) or cell.emulated
         script = run / "worker" / "main.py"
         pythonpath = [self._path(name) for name in self.worker.pythonpath]

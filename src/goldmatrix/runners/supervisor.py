@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import shutil
 import signal
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 from goldmatrix import protocol
@@ -55,6 +56,19 @@ def carry_out(*works: Work) -> None:
         running = [stack.enter_context(contextlib.closing(work)) for work in works]
         while running := [work for work in running if next(work, "done") is None]:
             time.sleep(0.01)
+
+
+def share_out(
+    orders: Sequence[Order],
+    supervisors: Sequence["Supervisor"],
+    report: Callable[[Outcome], None],
+    on_ready: Callable[[Ready], None] = lambda _: None,
+) -> None:
+    def choose(first: int, ready: Ready) -> list[Order]:
+        on_ready(ready)
+        return list(orders[first :: len(supervisors)])
+
+    carry_out(*(s.work(functools.partial(choose, first), report) for first, s in enumerate(supervisors)))
 
 
 class Supervisor:

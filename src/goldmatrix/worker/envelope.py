@@ -2,7 +2,7 @@
 
 An envelope holds ``sigma/<output>``, a standard deviation for each element, and ``freedom/<output>``,
 the number of independent errors in the output. An infinite sigma marks an element that rounding alone
-can turn into anything.
+can turn into anything. A case whose outputs can jump also has ``jumps``: the flips that its runs saw.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import torch
 
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.tensors import FLOATS, Tensor
+from goldmatrix.worker.jumps import Jumps
 from goldmatrix.worker.noise import Noise
 
 if TYPE_CHECKING:
@@ -30,13 +31,19 @@ _INTEGER_RUNS, _INTEGER_GAIN = 8, 10.0
 
 
 def envelopes(
-    evaluate: Evaluate, dtype: str, arithmetics: Sequence[Arithmetic], *, in_lockstep: bool = False
+    evaluate: Evaluate,
+    dtype: str,
+    arithmetics: Sequence[Arithmetic],
+    *,
+    in_lockstep: bool = False,
+    jumps: Jumps | None = None,
 ) -> dict[str, Tensors]:
     """One for each arithmetic, by its key. Arithmetics that treat this case alike share the work.
 
     Ranks run ``in_lockstep``: each makes the same number of runs, whatever it computes.
     """
-    quiet = Noise(dtype, Arithmetic(), seed=0, gain=0)
+    jumps = jumps or Jumps()
+    quiet = Noise(dtype, Arithmetic(), seed=0, gain=0, jumps=jumps)
     centre = evaluate(_unfused(quiet))
     floats = [name for name in centre if centre[name].dtype in FLOATS]
     integers = [name for name in centre if name not in floats]
@@ -52,9 +59,20 @@ def envelopes(
             e for used, e in measured if used.items() <= arithmetic._asdict().items() and not in_lockstep
         ]
         if not alike:
-            measured.append(_measure(evaluate, centre, dtype, arithmetic, plan, quiet.is_componentwise))
+            jumps.flips = 0
+            used, envelope = _measure(
+                evaluate, centre, dtype, arithmetic, plan, quiet.is_componentwise, jumps
+            )
+            if jumps.matter and not in_lockstep:
+                envelope["jumps"] = Tensor.from_values(np.array(jumps.flips), "int64")
+            measured.append((used, envelope))
         found[arithmetic.key] = alike[0] if alike else measured[-1][1]
     return found
+
+
+def noiseless(evaluate: Evaluate, dtype: str, jumps: Jumps) -> Tensors:
+    """The run that the noisy ones are measured from."""
+    return evaluate(_unfused(Noise(dtype, Arithmetic(), seed=0, gain=0, jumps=jumps)))
 
 
 def _measure(
@@ -64,12 +82,13 @@ def _measure(
     arithmetic: Arithmetic,
     plan: Sequence[tuple[list[str], int, float]],
     is_componentwise: bool,
-) -> tuple[dict[str, Any], Tensors]:
+    jumps: Jumps,
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     spreads = {name: _Spread(tensor, dtype) for name, tensor in centre.items()}
     consulted: dict[str, Any] = {}
     for names, runs, gain in plan:
         for seed in range(runs):
-            noise = Noise(dtype, arithmetic, seed, gain)
+            noise = Noise(dtype, arithmetic, seed, gain, jumps.follower(gain))
             outputs = evaluate(_unfused(noise))
             consulted.update(noise.consulted)
             for name in names:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import time
 import traceback
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple, Seq
 
 import torch
 
-from goldmatrix import invariants
+from goldmatrix import invariants, tensors
 from goldmatrix.protocol import Arithmetic, Order, Outcome
 from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.collect import Case
@@ -64,18 +65,8 @@ class Executor:
         if case.dtype == "bfloat16" and not self._switches.has_bfloat16:
             return Outcome(case.id, "skipped", 0.0, "this GPU has no bfloat16, which came with Ampere")
         start = time.perf_counter()
-        envelopes: dict[str, Tensors] = {}
         try:
-            if order.arithmetics is None:
-                run = self._evaluate(case, case.definition.function, contextlib.nullcontext())
-            else:
-                run, arithmetics = (
-                    self._reference(case),
-                    [Arithmetic(*fields) for fields in order.arithmetics],
-                )
-                envelopes = self._envelopes(case, arithmetics) or self._rough_envelopes(
-                    case, run, arithmetics
-                )
+            run, envelopes, decisions = self._carry_out(order, case)
         except Skipped as skipped:
             return Outcome(case.id, "skipped", time.perf_counter() - start, str(skipped))
         except InvariantError as broken:
@@ -83,13 +74,41 @@ class Executor:
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             no_kernel = case.dtype in _NO_KERNEL and _NO_KERNEL[case.dtype].search(str(error))
-            status = "no-kernel" if no_kernel and order.arithmetics is None else "raised"
+            status = "no-kernel" if no_kernel and order.task == "run" else "raised"
             return Outcome(case.id, status, time.perf_counter() - start, describe(error))
         seconds = time.perf_counter() - start
         # Outside the try: a full disk is no fault of the case.
         saved = {key: save(self._folder, envelope) for key, envelope in envelopes.items() if envelope}
         digest = save(self._folder, run.outputs)
-        return Outcome(case.id, "ok", seconds, "", digest, run.inputs, saved, run.figures, run.invariants)
+        made = save(self._folder, decisions) if decisions else ""
+        return Outcome(
+            case.id, "ok", seconds, "", digest, run.inputs, saved, run.figures, run.invariants, made
+        )
+
+    def _carry_out(self, order: Order, case: Case) -> tuple[_Run, dict[str, Tensors], Tensors]:
+        """The run, its envelopes and its decisions."""
+        arithmetics = [Arithmetic(*fields) for fields in order.arithmetics]
+        if order.task == "run":
+            return self._evaluate(case, case.definition.function, contextlib.nullcontext()), {}, {}
+        if order.task == "reference":
+            run = self._reference(case)
+            return (
+                run,
+                self._envelopes(case, arithmetics) or self._rough_envelopes(case, run, arithmetics),
+                {},
+            )
+        from goldmatrix.worker.jumps import Following, Jumps
+        from goldmatrix.worker.replay import replayed
+
+        if order.task == "record":
+            jumps = Jumps()
+            run = self._evaluate(case, case.definition.function, Following(jumps))
+            if not jumps.decisions:
+                raise Skipped("its decisions are made inside fused kernels")
+            return run, {}, capture(jumps.decisions)
+        decisions, _ = tensors.read(tensors.path_in(self._folder, order.decisions))
+        look = replayed(functools.partial(self._in_float64, case), case.dtype, arithmetics[0], decisions)
+        return _Run(look, "", {}, 0, []), {}, {}
 
     def _evaluate(
         self,
@@ -137,16 +156,17 @@ class Executor:
             raise DefinitionError(f"its outputs change with the global random seed. {UNPORTABLE_DRAWS}")
         return first
 
+    def _in_float64(self, case: Case, mode: ContextManager[Any]) -> Tensors:
+        run = self._evaluate(case, case.definition.function, mode, reference=True)
+        # NumPy's arithmetic gets no noise, so its results fall back to the fixed tolerance.
+        return {name: tensor for name, tensor in run.outputs.items() if name not in run.from_numpy}
+
     def _envelopes(self, case: Case, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
         if not (arithmetics and HAS_DISPATCH_MODES):
             return {}
         from goldmatrix.worker.envelope import envelopes
 
-        def evaluate(mode: ContextManager[Any]) -> Tensors:
-            run = self._evaluate(case, case.definition.function, mode, reference=True)
-            # NumPy's arithmetic gets no noise, so its results fall back to the fixed tolerance.
-            return {name: tensor for name, tensor in run.outputs.items() if name not in run.from_numpy}
-
+        evaluate = functools.partial(self._in_float64, case)
         try:
             return envelopes(evaluate, case.dtype, arithmetics, in_lockstep=case.group is not None)
         except Skipped:

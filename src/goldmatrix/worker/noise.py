@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.tensors import FLOATS, FloatFormat
+from goldmatrix.worker.jumps import Jumps
 from goldmatrix.worker.modes import Call, OperatorMode, map_tensors, tensors_in
 from goldmatrix.worker.operators import (
     Kind,
@@ -41,7 +42,7 @@ def _format_of(dtype: torch.dtype) -> FloatFormat:
 class Noise(OperatorMode):
     """One noisy run. ``consulted`` ends up holding the parts of the arithmetic that mattered."""
 
-    def __init__(self, dtype: str, arithmetic: Arithmetic, seed: int, gain: float = 1.0) -> None:
+    def __init__(self, dtype: str, arithmetic: Arithmetic, seed: int, gain: float, jumps: Jumps) -> None:
         super().__init__()
         self.consulted: dict[str, Any] = {}
         self.values_read = 0  # by operators that round
@@ -49,7 +50,7 @@ class Noise(OperatorMode):
         self.nominal = self.format = _FORMATS.get(dtype, _FORMATS["float32"])
         self.recurrent = False
         self._arithmetic, self._random, self._gain = arithmetic, random.Random(seed), gain
-        self._generator = torch.Generator().manual_seed(seed)
+        self._generator, self._jumps = torch.Generator().manual_seed(seed), jumps
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -60,6 +61,9 @@ class Noise(OperatorMode):
         return self.consulted.setdefault(name, getattr(self._arithmetic, name))
 
     def on_call(self, call: Call) -> Any:
+        return self._jumps.around(call, lambda: self._rounding(call))
+
+    def _rounding(self, call: Call) -> Any:
         kind = kind_of(call.operator, call.arguments)
         operands = [t for t in tensors_in(list(call.arguments.values())) if _is_float(t)]
         if kind is Kind.EXACT:

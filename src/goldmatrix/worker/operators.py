@@ -48,7 +48,7 @@ _NAMES = {
     """,
     Kind.FUNCTION: """
         acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 pow rsqrt
-        sigmoid sin sinh tan tanh
+        sigmoid sin sinh tan tanh hardsigmoid_backward hardswish_backward
     """,
     Kind.MATMUL: """
         _addmm_activation _trilinear addbmm addmm addmv addr baddbmm bmm dot mm mv vdot
@@ -120,6 +120,8 @@ def cancelled_term(operator: Any, arguments: Mapping[str, Any]) -> torch.Tensor 
         return torch.abs(arguments["self"]) / 2
     if name == "gelu_backward":
         return torch.abs(arguments["grad_output"]) * (1 + torch.abs(arguments["self"])) / 2
+    if name == "hardswish_backward":
+        return torch.abs(arguments["grad_output"]) * (torch.abs(arguments["self"]) <= 3) / 2
     if name in ("elu", "celu"):
         return torch.le(arguments["self"], 0).double()
     return 1.0 if name in ("_log_softmax", "logaddexp", "logsumexp", "logcumsumexp") else None

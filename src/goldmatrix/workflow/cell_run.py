@@ -1,8 +1,7 @@
 """Takes one cell from its runtime to its verdicts."""
 
-import functools
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,15 +17,17 @@ from goldmatrix.results import (
     ComputedReference,
     Gates,
     Produced,
+    SecondLook,
     Unjudged,
 )
-from goldmatrix.runners import carry_out, contradictions
+from goldmatrix.runners import Supervisor, carry_out, contradictions, share_out
 from goldmatrix.runtimes import Runtime
 from goldmatrix.store import Locks
 from goldmatrix.workflow.evidence import Examiner, is_current, stack_of
 from goldmatrix.workflow.excuses import Excuses
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
+from goldmatrix.workflow.second_look import look_again
 from goldmatrix.workflow.selection import Assignment
 
 _EMULATION_SLOWDOWN = 30
@@ -69,6 +70,8 @@ class CellRun:
                 runtime = self._prepare()
                 self._execute(runtime)
                 self._compute_references(runtime)
+                self._judge()
+                self._look_again(runtime)
             except (UnavailableError, OSError) as error:
                 self._problems.append(str(error))
             self._judge()
@@ -109,9 +112,17 @@ class CellRun:
             self._outcomes[info.id] = outcome
             self._context.progress.advance("cases", len(self._outcomes), len(self._cases))
 
+        carry_out(self._in_cell(runtime, "cases").work(self._choose_cases, record))
+
+    def _in_cell(self, runtime: Runtime, name: str) -> Supervisor:
+        return self._project.local.supervisor(
+            self._cell, runtime, self._context.suites, self._context.folder, name
+        )
+
+    def _on_cpu(self, runtime: Runtime, name: str, cases: Iterable[str]) -> list[Supervisor]:
         suites, folder = self._context.suites, self._context.folder
-        supervisor = self._project.local.supervisor(self._cell, runtime, suites, folder)
-        carry_out(supervisor.work(self._choose_cases, record))
+        seconds = [self._outcomes[case_id].seconds for case_id in cases]
+        return self._project.local.reference_supervisors(self._cell, runtime, suites, folder, name, seconds)
 
     def _choose_cases(self, ready: Ready) -> list[Order]:
         self._accept(ready.fingerprint)
@@ -167,16 +178,15 @@ class CellRun:
                     produced.reference = shared
                 else:
                     orders[case_id] = Order(
-                        case_id, self._project.local.worker.reference_timeout, arithmetics
+                        case_id, self._project.local.worker.reference_timeout, "reference", arithmetics
                     )
         if not orders:
             return
         stack: dict[str, str] = {}
         finished = []
 
-        def choose(share: list[Order], ready: Ready) -> list[Order]:
+        def on_ready(ready: Ready) -> None:
             stack.update(stack_of(ready.fingerprint))
-            return share
 
         def record(outcome: Outcome) -> None:
             produced = self._produced[outcome.case]
@@ -193,12 +203,7 @@ class CellRun:
             self._context.progress.advance("references", len(finished), len(orders))
 
         self._context.progress.say(f"computing {wording.counted(len(orders), 'reference')} in float64")
-        suites, folder = self._context.suites, self._context.folder
-        supervisors = self._project.local.reference_supervisors(
-            self._cell, runtime, suites, folder, [self._outcomes[case_id].seconds for case_id in orders]
-        )
-        shares = (list(orders.values())[first :: len(supervisors)] for first in range(len(supervisors)))
-        carry_out(*(s.work(functools.partial(choose, next(shares)), record) for s in supervisors))
+        share_out(list(orders.values()), self._on_cpu(runtime, "references", orders), record, on_ready)
 
     def _lacking(self, case_id: str, produced: Produced) -> list[Arithmetic] | None:
         """The envelopes to compute along with the reference; None if all that is needed is stored."""
@@ -231,13 +236,42 @@ class CellRun:
                 self._problems.append(str(error))
             self._context.progress.advance("verdicts", len(self._verdicts), len(self._outcomes))
 
+    def _look_again(self, runtime: Runtime) -> None:
+        examiner = self._examiner
+        assert examiner is not None
+        first = {
+            i: v
+            for i, v in self._verdicts.items()
+            if isinstance(v, CaseResult) and examiner.wants_second_look(v)
+        }
+        if not first:
+            return
+        looks: Mapping[str, SecondLook | str] = dict.fromkeys(first, "it needs torch 2.0 or later")
+        if self._result.fingerprint["dispatch_modes"]:
+            self._context.progress.say(
+                f"replaying the jumps of {wording.counted(len(first), 'case')} in float64"
+            )
+            looks = look_again(
+                {case_id: self._time_limit(self._cases[case_id]) for case_id in first},
+                examiner.arithmetic,
+                self._in_cell(runtime, "decisions"),
+                self._on_cpu(runtime, "replays", first),
+                self._project.local.worker.reference_timeout,
+            )
+        for case_id, look in looks.items():
+            if isinstance(look, SecondLook) and examiner.speaks_for(case_id, self._produced[case_id], look):
+                self._produced[case_id].second_look = look
+                del self._verdicts[case_id]
+            else:
+                why = look if isinstance(look, str) else "a rerun made other decisions"
+                first[case_id].notes.append(f"Its outputs jump, and got no second look: {why}.")
+
     def _verdict(self, examiner: Examiner, outcome: Outcome) -> CaseResult | Unjudged:
         produced = self._produced.get(outcome.case)
         case = examiner.examine(outcome.case, produced) if produced else examiner.without_outputs(outcome)
         if produced and case.verdict == "error" and not produced.reference_fault:
             return Unjudged(id=case.id, reason="the run ended before its reference was computed")
         case.seconds, case.figures = outcome.seconds, outcome.figures
-        self._excuses.apply(case)
         return case
 
     def _conclude(self) -> None:
@@ -248,6 +282,8 @@ class CellRun:
         result.complete = bool(verdicts) and not result.unjudged and not self._problems
         result.reason = "\n  ".join(list(dict.fromkeys(self._problems))[:3])
         if self._examiner:
+            for case in result.cases:
+                self._excuses.apply(case)
             whole = [] if self._context.request.keyword or not result.complete else list(self._context.suites)
             result.notes += self._excuses.unneeded(whole)
         judged = {case.suite for case in result.cases if case.evidence}

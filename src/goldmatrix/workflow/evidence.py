@@ -1,15 +1,17 @@
 """Brings a case's outputs, golden, reference and envelope before the judge."""
 
+import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from goldmatrix import tensors
 from goldmatrix.cell import Target, numbers
-from goldmatrix.judge import Judge, decide
+from goldmatrix.judge import Judge, decide, sensitivity_of
 from goldmatrix.protocol import Arithmetic, Outcome
 from goldmatrix.report import wording
-from goldmatrix.results import CaseResult, CellResult, Evidence, Produced
+from goldmatrix.results import CaseResult, CellResult, Comparison, Evidence, Produced, SecondLook
 from goldmatrix.store import Golden, Locks, Reference, Stored, read_loose
 from goldmatrix.tensors import Tensor
 from goldmatrix.workflow.project import Project
@@ -86,6 +88,36 @@ class Examiner:
         loaded = self.load(envelope) if envelope else {}
         return Judge(self._project.policy, self.target, case_id, produced.dtype, loaded)
 
+    def compare(
+        self, judge: Judge, produced: Produced, expected: Stored | str, against: Evidence
+    ) -> list[Comparison]:
+        outputs, look = self.load(produced.digest), produced.second_look
+        if look and against == "reference":
+            judge = dataclasses.replace(judge, envelope=self.load(look.envelope))
+        comparisons = judge.compare(outputs, self.load(expected), against)
+        if look and against == "golden":  # it has flips of its own, so its values say nothing more
+            return [c for c in comparisons if c.fault not in (None, "values")]
+        return comparisons
+
+    def wants_second_look(self, case: CaseResult) -> bool:
+        """Flips that the envelope saw make its limits wide, and one that it missed fails an honest result."""
+        if not case.produced or "reference" not in case.evidence:
+            return False
+        envelope = _envelope(self.arithmetic, self.stored_reference(case.id, case.produced), case.produced)
+        jumps = self.load(envelope).get("jumps") if envelope else None
+        return jumps is not None and (bool(jumps.data) or any(c.fault == "values" for c in case.comparisons))
+
+    def speaks_for(self, case_id: str, produced: Produced, look: SecondLook) -> bool:
+        """Not if only the rerun passes it: the first run may have made other decisions, just as honest."""
+        if look.rerun == produced.digest:
+            return True
+        runs = (
+            produced.model_copy(update={"second_look": look, "digest": d})
+            for d in (produced.digest, look.rerun)
+        )
+        first, rerun = (any(c.fault for c in self.examine(case_id, run).comparisons) for run in runs)
+        return rerun or not first
+
     def without_outputs(self, outcome: Outcome) -> CaseResult:
         golden = self.golden(outcome.case)
         result = CaseResult(id=outcome.case, verdict="error", reason=outcome.message, has_golden=bool(golden))
@@ -108,7 +140,7 @@ class Examiner:
         golden = self.golden(case_id)
         result = CaseResult(id=case_id, verdict="identical", has_golden=golden is not None, produced=produced)
         if self.is_settled(case_id, produced):
-            result.evidence = ["golden"]
+            result.evidence, result.margin, result.sensitivity = ["golden"], 0.0, 0.0
             return result
         stored = self.stored_reference(case_id, produced)
         if (first := golden or stored) and first.inputs != produced.inputs:
@@ -119,12 +151,11 @@ class Examiner:
         if not golden and not reference:
             return _without_evidence(result, produced)
 
-        outputs = self.load(produced.digest)
         judge = self.judge(case_id, produced, _envelope(self.arithmetic, stored, produced))
         entries: dict[Evidence, Golden | Reference | None] = {"golden": golden, "reference": stored}
         # An edit may have changed what the right answer is, and then today's reference has the last word.
         edited = stored is not None and not is_current(stored, produced)
-        if edited and fresh and any(c.fault for c in judge.compare(outputs, self.load(fresh), "reference")):
+        if edited and fresh and any(c.fault for c in self.compare(judge, produced, fresh, "reference")):
             reference, stored, entries["reference"] = fresh, None, None
         expected: dict[Evidence, Stored | str | None] = {
             "golden": golden.tensors if golden else None,
@@ -133,9 +164,13 @@ class Examiner:
         for against, what in expected.items():
             if what:
                 result.evidence.append(against)
-                result.comparisons += judge.compare(outputs, self.load(what), against)
+                result.comparisons += self.compare(judge, produced, what, against)
         outdated = [kind for kind, entry in entries.items() if entry and not is_current(entry, produced)]
         result.verdict = decide(result.comparisons, outdated)
+        if golden and result.verdict == "new":
+            result.verdict = "close"
+        result.margin = max(math.inf if c.fault and not c.worst else c.margin for c in result.comparisons)
+        result.sensitivity = sensitivity_of(result.comparisons)
         if result.verdict in ("close", "inconclusive") and self.has_known_bits(case_id, produced):
             result.verdict = "identical"
         result.reason = wording.reason(result.verdict, result.comparisons)
@@ -155,6 +190,10 @@ class Examiner:
                 yield "This stack gave the golden. If imported code changed on purpose, see --new-reference."
             elif result.verdict == "close":
                 yield "Other bits than this same stack gave when it was recorded."
+        look = produced.second_look if result.verdict == "failed" else None
+        if look and (refused := int(self.load(look.envelope)["flips"].data[1])):
+            decisions = wording.counted(refused, "decision")
+            yield f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like."
         if "reference" not in result.evidence:
             fault = produced.reference_fault
             why = f"Its reference failed ({fault})" if fault else "No reference"

@@ -191,8 +191,7 @@ class Recorder:
     def _compare(
         self, judge: Judge, produced: Produced, entry: Golden | Reference, against: Evidence
     ) -> list[Comparison]:
-        expected = self._examiner.load(self._whereabouts(entry.tensors))
-        return judge.compare(self._examiner.load(produced.digest), expected, against)
+        return self._examiner.compare(judge, produced, self._whereabouts(entry.tensors), against)
 
     @staticmethod
     def _whereabouts(stored: Stored) -> Stored | str:

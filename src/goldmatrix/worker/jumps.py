@@ -1,0 +1,129 @@
+"""The decisions at which a result jumps: which side of a ReLU's zero, which value of a max-pool's window.
+
+Rounding flips a few of them, and each flip moves a gradient far more than rounding does.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from goldmatrix.worker.modes import Call, OperatorMode
+from goldmatrix.worker.operators import name_of
+
+# The values, or the arguments that hold them, at which an operator or its slope jumps.
+_KINKS: dict[str, tuple[float | str, ...]] = {
+    **dict.fromkeys(["abs", "elu", "leaky_relu", "_prelu_kernel", "relu"], (0.0,)),
+    **dict.fromkeys(["clamp", "clamp_max", "clamp_min"], ("min", "max")),
+    **dict.fromkeys(["hardsigmoid", "hardswish"], (-3.0, 3.0)),
+    "hardtanh": ("min_val", "max_val"),
+    "threshold": ("threshold",),
+}
+_POOL = re.compile(r"(?:adaptive_)?max_pool(\d)d(?:_with_indices)?")
+# What these choose is used as such, for instance to route a token, so the forward pass jumps too.
+_ROUTERS = ("argmax", "argmin", "sort", "topk")
+
+
+class Jumps:
+    """Follows the decisions of one run, and makes the ``imposed`` ones in their place."""
+
+    def __init__(self, imposed: Sequence[Tensor] | None = None) -> None:
+        self.decisions: list[Tensor] = []  # that the run's own values lead to
+        self.matter = False  # a flip could move an output
+        self.flips = 0  # of the noisy runs that follow this one
+        self._imposed = imposed
+        self._gaps: list[Tensor] = []  # how far from a tie, where another decision was imposed
+        self._moves: list[list[Tensor]] = []  # of those gaps, in each noisy run
+        self._centre, self._gain, self._site = self, 1.0, 0
+
+    def follower(self, gain: float) -> Jumps:
+        """For a noisy run of the same case. What it sees is added to this one."""
+        other = Jumps(self._imposed)
+        other._centre, other._gain = self, gain
+        return other
+
+    def around(self, call: Call, run: Callable[[], Any]) -> Any:
+        name, x = name_of(call.operator), call.arguments.get("self")
+        self.matter |= self._site > 0 and torch._C._current_graph_task_id() != -1
+        if not (isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided and x.numel()):
+            return run()
+        for kink in _KINKS.get(name, ()):
+            at = call.arguments.get(kink) if isinstance(kink, str) else kink
+            if isinstance(at, (int, float)) and 0 not in x.stride():
+                self._cross(x, at)
+        result = run()
+        if pool := _POOL.fullmatch(name):
+            rank = int(pool[1])
+            self._select(x.flatten(-rank), -1, *result)
+        elif name in _ROUTERS or (name in ("max", "min") and "dim" in call.arguments):
+            self.matter |= name in _ROUTERS
+            dim, results = (
+                call.with_defaults()["dim"],
+                result if isinstance(result, tuple) else (None, result),
+            )
+            self._select(x.flatten() if dim is None or not x.dim() else x, dim or 0, *results)
+        return result
+
+    def _cross(self, x: Tensor, kink: float) -> None:
+        """The backward pass reads the operand again, so the operand itself is put on the imposed side."""
+        own = (x - kink).sign().nan_to_num().to(torch.int8)
+        sides = self._decide(own, lambda *_: x - kink)
+        if sides is not None:
+            step = max(1e-30, torch.finfo(x.dtype).tiny, abs(kink) * torch.finfo(x.dtype).eps)
+            x.copy_(torch.where(own == sides, x, kink + step * sides.to(x.dtype)))
+
+    def _select(self, x: Tensor, dim: int, values: Tensor | None, indices: Tensor) -> None:
+        shape = list(x.shape)
+        shape[dim] = -1
+        chosen = self._decide(
+            indices.reshape(shape).clone(), lambda a, b: x.gather(dim, a) - x.gather(dim, b)
+        )
+        if chosen is not None:
+            indices.copy_(chosen.view(indices.shape))
+            if values is not None:
+                values.copy_(x.gather(dim, chosen).view(values.shape))
+
+    def _decide(self, own: Tensor, gap: Callable[[Tensor, Tensor], Tensor]) -> Tensor | None:
+        """The decisions to make instead, if any. ``gap`` says how far apart two sets of them lie."""
+        site, centre = self._site, self._centre
+        self._site += 1
+        if centre is self:
+            self.decisions.append(own.cpu())
+        elif self._gain == 1:
+            alike = site < len(centre.decisions) and centre.decisions[site].shape == own.shape
+            centre.flips += int((centre.decisions[site] != own).sum()) if alike else 1
+        if self._imposed is None:
+            return None
+        imposed, natural = self._imposed[site], centre.decisions[site]
+        gaps = gap(natural, imposed)[natural != imposed].double()
+        if centre is self:
+            self._gaps.append(gaps)
+            self._moves.append([])
+        else:
+            centre._moves[site].append((gaps - centre._gaps[site]) / self._gain)
+        return None if own.equal(imposed) else imposed
+
+    def honest(self, deviations: float) -> list[Tensor]:
+        """The imposed decisions, less the flips whose gap rounding can't bridge."""
+        assert self._imposed is not None
+        kept = []
+        for own, imposed, gaps, moves in zip(self.decisions, self._imposed, self._gaps, self._moves):
+            variance = torch.stack(moves or [gaps * 0]).square().mean(0)
+            within = gaps.abs() < deviations * variance.clamp_min(variance.nanmean()).sqrt()
+            flipped = own != imposed
+            kept.append(own.masked_scatter(flipped, torch.where(within, imposed[flipped], own[flipped])))
+        return kept
+
+
+class Following(OperatorMode):
+    """Lets ``jumps`` see a run that is otherwise left alone."""
+
+    def __init__(self, jumps: Jumps) -> None:
+        super().__init__()
+        self._jumps = jumps
+
+    def on_call(self, call: Call) -> Any:
+        return self._jumps.around(call, call.run)
