@@ -26,6 +26,10 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_cache_path("goldmatrix")
 
 
+def short_path(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     """The text of a user's file, however an editor or a shell saved it."""
     try:

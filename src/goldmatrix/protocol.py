@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Sequence, Union
 JOB_FILE = "job.json"
 ORDERS_FILE = "orders.json"
 EVENTS_FILE = "events.jsonl"
+SCRIPT_FILE = "reproduce.py"  # beside the folder of the tensors
 
 # Raise this whenever worker/noise.py, envelope.py or conditioning.py would give other numbers.
 ENVELOPE_METHOD = 1
@@ -55,7 +56,8 @@ class Order:
     seconds: float
     # run: the case. reference: its reference, and an envelope for each arithmetic.
     # record: the case, and the decisions at its jumps. replay: those decisions, in float64.
-    task: Literal["run", "reference", "record", "replay"] = "run"
+    # trace: the case, and then each of its steps in float64.
+    task: Literal["run", "reference", "record", "replay", "trace"] = "run"
     arithmetics: Sequence[Arithmetic] = ()
     decisions: str = ""  # their digest
 
@@ -86,6 +88,34 @@ class Started:
     case: str
 
 
+class Step(NamedTuple):
+    """One call of an operator or a module, against float64 on the same inputs."""
+
+    name: str
+    module: str
+    source: str
+    backward: bool
+    error: float  # its norm, over that of the output
+    margin: float
+
+
+class Trace(NamedTuple):
+    level: str  # operator or module
+    checked: int
+    faults: int
+    wrong: list[Step]  # the first few
+    lossiest: list[Step]
+    unchecked: list[str]
+    reproduced: bool  # by the script of the first wrong step
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> Trace:
+        trace = cls(*fields)
+        return trace._replace(
+            wrong=[Step(*s) for s in trace.wrong], lossiest=[Step(*s) for s in trace.lossiest]
+        )
+
+
 @dataclass(frozen=True)
 class Outcome:
     case: str
@@ -99,6 +129,7 @@ class Outcome:
     figures: dict[str, float | str] = field(default_factory=dict)
     invariants: int = 0  # how many were checked
     decisions: str = ""
+    trace: Sequence[Any] = ()  # the fields of a Trace
 
 
 Event = Union[Ready, Refused, Started, Outcome]

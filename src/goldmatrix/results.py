@@ -49,6 +49,26 @@ class Comparison(_Record):
     wanted: str = ""
 
 
+class Difference(_Record):
+    """The kind of difference that one output shows."""
+
+    kind: Literal[
+        "rounding",
+        "ill-conditioning",
+        "precision",
+        "elements",
+        "scale",
+        "offset",
+        "nonfinite",
+        "widespread",
+        "structure",
+    ]
+    amount: float = 0.0  # the number of elements, the offset, or the factor less one
+    relative: float = 0.0  # the norm of the error, over that of the output
+    shape: list[int] = []
+    spans: list[tuple[int, int]] = []  # for each side, the first and the last index that is past the limit
+
+
 class ComputedReference(_Record):
     digest: str
     envelopes: dict[str, str]
@@ -140,6 +160,16 @@ class Gates(_Record):
         )
 
 
+class Blame(_Record):
+    """What separates the cells in which some cases fail from those in which they pass."""
+
+    cases: list[str]
+    axes: dict[str, list[str]]  # with their values in the cells that fail
+    # one: a single axis does. together: two do, but neither alone. any: each of several does.
+    relation: Literal["one", "together", "any", "none"]
+    next_cell: dict[str, str] = {}  # the axes of a cell that would tell more
+
+
 class Results(_Record):
     format: int = FORMAT
     goldmatrix: str = ""
@@ -150,6 +180,7 @@ class Results(_Record):
     suites: dict[str, str] = {}  # name: as --suite takes it
     cells: list[CellResult] = []
     not_selected: dict[str, str] = {}  # cell: why this machine can't run it
+    blame: list[Blame] = []
     downloaded_bytes: int = 0
 
     @property

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import shlex
 import shutil
 import sys
@@ -18,10 +17,12 @@ from goldmatrix.cli.options import (
     JSON,
     MATRIX,
     MODE,
+    ONE_CASE,
     PLACES,
     RECORDING,
     RUNTIME,
     STACKS,
+    TWO_SIDES,
     taking,
 )
 from goldmatrix.workflow.request import Request
@@ -65,13 +66,14 @@ def validate(request: Request) -> None:
 
 
 def _run_and_report(request: Request) -> None:
+    from goldmatrix.files import short_path
     from goldmatrix.report import show, show_results
     from goldmatrix.workflow import run as workflow
     from goldmatrix.workflow.project import Project
 
     results, folder = workflow.run(Project(request), request)
-    show_results(results)
-    show(f"Results: {os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder}")
+    show_results(results, short_path(folder))
+    show(f"Results: {short_path(folder)}")
     raise typer.Exit(INTERRUPTED if results.interrupted else results.exit_code)
 
 
@@ -98,6 +100,31 @@ def update_golden(request: Request) -> None:
     else:
         show(f"\nThe packs are in {project.archive.store}. Review and commit these locks:{locks}")
     raise typer.Exit(done.exit_code)
+
+
+@app.command("explain")
+@taking(ONE_CASE, RUNTIME, PLACES)
+def explain(request: Request) -> None:
+    """Say why a case of a run differs, and which operator goes wrong first."""
+    from goldmatrix.report import show_explanation
+    from goldmatrix.workflow import explain as workflow
+
+    explanation = workflow.explain(request.run, request.case, request)
+    show_explanation(explanation)
+    raise typer.Exit(3 if explanation.obstacle else 0)
+
+
+@app.command("compare")
+@taking(TWO_SIDES, PLACES)
+def compare(request: Request) -> None:
+    """Compare two runs, or two tensor files: .safetensors, .npy or .npz."""
+    from goldmatrix.report import show_pairs, show_run_pairs
+    from goldmatrix.workflow.compare_files import are_tensor_files, compare_files
+    from goldmatrix.workflow.compare_runs import compare_runs
+
+    if are_tensor_files(request):
+        raise typer.Exit(show_pairs(compare_files(request)))
+    raise typer.Exit(show_run_pairs(*compare_runs(request.a, request.b, request)))
 
 
 @app.command("plan")

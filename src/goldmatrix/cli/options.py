@@ -74,6 +74,21 @@ RECORDING = {
     "new_reference": _flag("--new-reference", "Compute the references again, after imported code changed."),
     "dry_run": _flag("--dry-run", "Show what would change, and change nothing."),
 }
+ONE_CASE = {
+    "run": Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, such as runs/latest.")],
+    "case": Annotated[str, typer.Argument(metavar="CASE", help="A case's id, or enough of it.")],
+    "cell": _many("--cell", "ID", "The run's cell. Default: the first in which the case does worst."),
+    "timeout": _one(float, "--timeout", "SECONDS", "The time limit of the rerun.", min=0.01, max=1e6),
+}
+TWO_SIDES = {
+    "a": Annotated[Path, typer.Argument(metavar="A", help="A run's folder, or a tensor file.")],
+    "b": Annotated[Path, typer.Argument(metavar="B", help="Another of the same kind.")],
+    "cell": _many("--cell", "ID", "For runs: only these cells."),
+    "keyword": _many("-k", "TEXT", "Only the cases or tensors whose name contains this."),
+    "precision": _many("--precision", "MODE", "For files: strict, or tf32 if either was computed with it."),
+    "rtol": _one(float, "--rtol", "X", "For files: a relative limit, in place of the dtype's rule.", min=0),
+    "atol": _one(float, "--atol", "X", "For files: an absolute limit, in place of the dtype's rule.", min=0),
+}
 JSON = {"json": _flag("--json", "Print JSON.")}
 
 
@@ -85,9 +100,8 @@ def taking(*groups: Group) -> Callable[[Callable[[Request], None]], Callable[...
             for name, value in given.items():
                 # An unset shell variable must not quietly widen the selection or change the store.
                 if "" in (value if isinstance(value, list) else [value]) and name not in ("reason", "by"):
-                    raise typer.BadParameter(
-                        "it is empty.", param_hint="-k" if name == "keyword" else f"--{name}"
-                    )
+                    hint = {"keyword": "-k", "case": "CASE"}.get(name, f"--{name}")
+                    raise typer.BadParameter("it is empty.", param_hint=hint)
             function(Request(**{name: value for name, value in given.items() if value is not None}))
 
         parameters = [
@@ -104,5 +118,7 @@ def taking(*groups: Group) -> Callable[[Callable[[Request], None]], Callable[...
     return wrap
 
 
-def _default(name: str) -> bool | None:
+def _default(name: str) -> object:
+    if name in ("run", "case", "a", "b"):
+        return inspect.Parameter.empty
     return False if getattr(Request, name) is False else None

@@ -38,7 +38,7 @@ def compare(
         with np.errstate(all="ignore"):
             size = np.abs(np.where(np.isfinite(wanted), wanted, 0).astype(np.float64))
             limits = tolerance.limits(size, start)
-            errors = _errors(found, wanted, actual.dtype)
+            errors = errors_of(found, wanted, actual.dtype)
             bounded = np.isfinite(limits)
             margin = np.where((errors == 0) | ~bounded, 0.0, errors / limits)
             leverage = np.where(size == 0, 0.0, size / limits)[bounded]  # the margin of an error of 100%
@@ -80,7 +80,7 @@ def _negligible(dtype: str) -> float:
     return FLOATS[dtype].smallest_normal * (32 * FLOATS[dtype].roundoff if dtype == "float16" else 2)
 
 
-def _errors(found: "Array", wanted: "Array", dtype: str) -> "Array":
+def errors_of(found: "Array", wanted: "Array", dtype: str) -> "Array":
     """Absolute errors: zero where NaN or infinity is in its right place, infinite where it is not."""
     if dtype not in FLOATS:
         # Integers past 2^53 can differ and still be equal as floats.

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from goldmatrix.cell import Target
 from goldmatrix.judge.compare import compare, mismatch
+from goldmatrix.judge.difference import difference
 from goldmatrix.judge.policy import Policy, Rule
 from goldmatrix.judge.tolerance import Derived, Fixed, Tolerance, rms_of
-from goldmatrix.results import Comparison, Evidence, Verdict
+from goldmatrix.results import Comparison, Difference, Evidence, Verdict
 from goldmatrix.tensors import FLOATS, Tensor
 
 if TYPE_CHECKING:
@@ -36,19 +37,29 @@ class Judge:
             elif different := mismatch(name, actual, expected[name], against):
                 comparisons.append(different)
             else:
-                wanted = self.expected(name, expected[name])
-                tolerance = self.tolerance(name, actual, wanted, against)
+                wanted = self._expected(name, expected[name])
+                tolerance = self._tolerance(name, actual, wanted, against)
                 weakest = self.policy.limits.inconclusive
                 comparisons.append(compare(name, actual, wanted, against, tolerance, weakest))
         return sorted(comparisons, key=lambda comparison: comparison.output)
 
-    def expected(self, name: str, recorded: Tensor) -> Tensor:
+    def difference(self, outputs: "Tensors", expected: "Tensors", comparison: Comparison) -> Difference:
+        """The kind of difference behind one of the comparisons that ``compare`` gave."""
+        if comparison.fault not in (None, "values", "nonfinite"):
+            return Difference(kind="structure")
+        name, actual = comparison.output, outputs[comparison.output]
+        wanted = self._expected(name, expected[name])
+        return difference(
+            actual, wanted, comparison, self._tolerance(name, actual, wanted, comparison.against)
+        )
+
+    def _expected(self, name: str, recorded: Tensor) -> Tensor:
         """The envelope of a second look moves the reference by what the run's own decisions do to it."""
         if (shift := self._part(f"shift/{name}", recorded)) is None:
             return recorded
         return Tensor.from_values((recorded.values() + shift.values()).reshape(shift.data.shape), shift.dtype)
 
-    def tolerance(self, name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Tolerance:
+    def _tolerance(self, name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Tolerance:
         if rule := self.policy.override_for(self.target, self.case_id, name, actual.dtype):
             return Fixed(rule, actual.dtype, rms_of(expected, actual.dtype) if rule.rms else 0.0, "override")
         spread = math.sqrt(2) if against == "golden" else 1.0

@@ -1,7 +1,7 @@
 """matrix.yaml to cells."""
 
 from goldmatrix.matrix.plan import Matrix, Plan, find_matrix, require_matrix
-from goldmatrix.matrix.resolve import emulated
+from goldmatrix.matrix.resolve import can_exist, emulated
 from goldmatrix.matrix.schema import Images, Runner, Worker, json_schema
 from goldmatrix.matrix.select import Selector
 from goldmatrix.matrix.tables import Tables, first_driver
@@ -14,6 +14,7 @@ __all__ = [
     "Selector",
     "Tables",
     "Worker",
+    "can_exist",
     "emulated",
     "find_matrix",
     "first_driver",

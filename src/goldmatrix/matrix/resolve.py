@@ -1,5 +1,6 @@
 """Makes one combination of axes into a cell: fills in what its wheel pins, or says why it can't exist."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,6 +41,15 @@ def resolve(cell: Cell, tables: Tables) -> Resolved:
     if cell.build == "pip" and not reason:
         cell = replace(cell, wheel=_wheel(cell, release, pinned))
     return Resolved(replace(cell, id=_name(cell, pinned)), reason)
+
+
+def can_exist(axes: Mapping[str, str], tables: Tables) -> bool:
+    if axes.get("gpu", "") not in ("", *tables.gpus):
+        return True  # nothing is known against it
+    try:
+        return not resolve(Cell("", **axes, wheel=None, emulated=False), tables).impossible
+    except UnderstatedError:
+        return False
 
 
 def emulated(cell: Cell, tables: Tables) -> Cell:

@@ -15,14 +15,14 @@ def write_junit(results: Results, path: Path) -> None:
     root = ElementTree.Element("testsuites", name="goldmatrix", time=f"{results.seconds:.3f}")
     for cell in results.cells:
         suite = ElementTree.SubElement(root, "testsuite", name=cell.id, time=f"{cell.seconds:.3f}")
-        _fill(suite, results, cell)
+        _fill(suite, results, cell, str(path.parent))
         _count(suite)
     _count(root)
     ElementTree.indent(root)
     write_text(path, f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n')
 
 
-def _fill(suite: ElementTree.Element, results: Results, cell: CellResult) -> None:
+def _fill(suite: ElementTree.Element, results: Results, cell: CellResult, run: str) -> None:
     def add(name: str, seconds: float, tag: str = "", kind: str = "", text: str = "") -> None:
         # GitLab drops a case whose class and name it has seen, so the class is the cell.
         test = ElementTree.SubElement(suite, "testcase", classname=cell.id, name=printable(name))
@@ -34,7 +34,7 @@ def _fill(suite: ElementTree.Element, results: Results, cell: CellResult) -> Non
     for case in cell.cases:
         if results.gates.fail(case):
             tag = "error" if case.verdict == "error" else "failure"
-            add(case.id, case.seconds, tag, case.verdict, "\n".join(details(results, cell, case)))
+            add(case.id, case.seconds, tag, case.verdict, "\n".join(details(results, cell, case, run)))
         elif case.verdict in ("skipped", "known", "inconclusive") or not case.evidence:
             add(case.id, case.seconds, "skipped", case.verdict, case.reason)
         else:

@@ -7,6 +7,7 @@ from typing import get_args
 from rich.console import Console
 from rich.text import Text
 
+from goldmatrix.report.blame import blame_sentence
 from goldmatrix.report.figures import largest_figures, shared_texts
 from goldmatrix.report.wording import cell_title, counted, details, printable, some
 from goldmatrix.results import CellResult, Results, Verdict
@@ -40,9 +41,11 @@ def tally(counts: Mapping[Verdict, int]) -> str:
     return ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in get_args(Verdict) if counts.get(verdict))
 
 
-def show_results(results: Results) -> None:
+def show_results(results: Results, run: str) -> None:
+    """``run`` is the run's folder."""
     _show_figures(results)
-    _show_failures(results)
+    _show_failures(results, run)
+    _show_blame(results)
     show_unrun(results.cells)
     _show_notes(results)
     rows = [
@@ -72,13 +75,18 @@ def show_results(results: Results) -> None:
     )
 
 
-def _show_failures(results: Results) -> None:
+def _show_failures(results: Results, run: str) -> None:
     failures = [(cell, case) for cell in results.cells for case in cell.cases if results.gates.fail(case)]
     for cell, case in failures[:_MOST_FAILURES]:
         show(f"\n{case.verdict.upper()} {case.id}  {cell_title(cell)}", _COLOURS["failed"])
-        show("\n".join(f"  {line}" for line in details(results, cell, case)))
+        show("\n".join(f"  {line}" for line in details(results, cell, case, run)))
     if len(failures) > _MOST_FAILURES:
         show(f"\n{counted(len(failures) - _MOST_FAILURES, 'more failure')}: see results.json or junit.xml.")
+
+
+def _show_blame(results: Results) -> None:
+    for blame in results.blame[:_MOST_NOTES]:
+        show(f"\n{blame_sentence(blame)}\n  {some(blame.cases)}")
 
 
 def show_unrun(cells: Iterable[CellResult]) -> None:

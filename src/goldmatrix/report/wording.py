@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from goldmatrix.results import CaseResult, CellResult, Comparison, Element, Results, Verdict
 
@@ -31,19 +31,20 @@ def faults(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         if comparison.fault:
             failed.setdefault(comparison.output, comparison)
-    lines = [f"{name}: {_fault(comparison)}" for name, comparison in list(failed.items())[:_MOST_OUTPUTS]]
+    lines = [f"{name}: {fault(comparison)}" for name, comparison in list(failed.items())[:_MOST_OUTPUTS]]
     if len(failed) > _MOST_OUTPUTS:
         lines.append(f"and {counted(len(failed) - _MOST_OUTPUTS, 'more output')}")
     return "\n".join(lines)
 
 
-def _fault(c: Comparison) -> str:
+def fault(c: Comparison, expected_from: str = "") -> str:
+    against = expected_from or c.against
     if c.fault == "missing":
-        return f"the {c.against} has this output, but the case didn't return it"
+        return f"the {against} has this output, but the case didn't return it"
     if c.fault == "extra":
-        return f"the {c.against} has no such output"
+        return f"the {against} has no such output"
     if c.worst is None:
-        return f"{c.fault} {c.found}, {c.against} {c.wanted}"
+        return f"{c.fault} {c.found}, {against} {c.wanted}"
     if c.past:
         what = (
             "past the limit, with NaN or infinity out of place"
@@ -54,7 +55,7 @@ def _fault(c: Comparison) -> str:
     else:
         extent = f"the RMS error of {counted(c.elements, 'element')} is {c.rms_margin:.3g} times its limit"
     actual, expected = _apart(c.worst)
-    return f"{extent}; worst at {c.worst.index}: {actual}, {c.against} {expected}, limit {c.worst.limit:.2g}"
+    return f"{extent}; worst at {c.worst.index}: {actual}, {against} {expected}, limit {c.worst.limit:.2g}"
 
 
 def _apart(element: Element) -> tuple[str, str]:
@@ -110,18 +111,25 @@ def cell_title(cell: CellResult) -> str:
     return " · ".join(filter(None, [hardware, release, cuda, precision]))
 
 
-def details(results: Results, cell: CellResult, case: CaseResult) -> list[str]:
-    """All that a user needs below the heading of a case that failed."""
+def moves(changes: Mapping[str, tuple[str, str]]) -> str:
+    return "; ".join(f"{title(key)} {old or 'none'} → {new or 'none'}" for key, (old, new) in changes.items())
+
+
+def title(key: str) -> str:
+    return _TITLES.get(key, key)
+
+
+def details(results: Results, cell: CellResult, case: CaseResult, run: str) -> list[str]:
+    """All that a user needs below the heading of a case that failed. ``run`` is the run's folder."""
     lines = [*case.reason.splitlines(), *case.notes]
     if case.changed:
-        moves = (
-            f"{_TITLES.get(k, k)} {old or 'none'} → {new or 'none'}" for k, (old, new) in case.changed.items()
-        )
-        lines.append(f"Changed since the golden: {'; '.join(moves)}")
+        lines.append(f"Changed since the golden: {moves(case.changed)}")
     selection = [*cell.rerun, "--suite", results.suites.get(case.suite, case.suite), "-k", case.id]
     if case.verdict == "stale":
         command = ["update-golden", *selection, "--reason", "WHY"]
-    elif case.verdict in ("failed", "error", "inconclusive"):
+    elif case.verdict in ("failed", "inconclusive") and case.produced:
+        command = ["explain", run, case.id, *["--cell", cell.id] * (len(results.cells) > 1)]
+    elif case.verdict in ("failed", "error"):
         command = ["run", *selection]
     else:
         command = ["update-golden", *selection]

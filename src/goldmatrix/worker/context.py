@@ -44,6 +44,7 @@ class Context:
         self._nominal = dtype
         self._stream = Stream(seed_of(case_id))
         self._inputs = hashlib.sha256()
+        self._modules: list[torch.nn.Module] = []
         self._borrowed: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def randn(self, *shape: Any, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
@@ -78,6 +79,7 @@ class Context:
 
         It gets its old weights back when the case ends, so cases can share a model that is slow to load.
         """
+        self._modules.append(m)
         parameters = dict(m.named_parameters())
         tensors: dict[str, torch.Tensor] = {**parameters, **dict(m.named_buffers())}
         for name in sorted(tensors):

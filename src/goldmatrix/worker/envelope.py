@@ -104,10 +104,14 @@ def _measure(
 
 @contextlib.contextmanager
 def _unfused(noise: Noise) -> Iterator[None]:
-    # Attention then gets the noise of its parts. The switch is reset before the next run.
+    # Attention then gets the noise of its parts.
+    fused = torch.backends.cuda.flash_sdp_enabled()
     torch.backends.cuda.enable_flash_sdp(False)
-    with noise.applied():
-        yield
+    try:
+        with noise.applied():
+            yield
+    finally:
+        torch.backends.cuda.enable_flash_sdp(fused)
 
 
 class _Spread:

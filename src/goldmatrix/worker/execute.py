@@ -13,21 +13,18 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple, Seq
 import torch
 
 from goldmatrix import invariants, tensors
-from goldmatrix.protocol import Arithmetic, Order, Outcome
+from goldmatrix.protocol import SCRIPT_FILE, Arithmetic, Order, Outcome, Trace
 from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.collect import Case
 from goldmatrix.worker.conditioning import bits_kept, rough_envelope
 from goldmatrix.worker.context import Context
 from goldmatrix.worker.outputs import capture, difference, from_numpy, save
 from goldmatrix.worker.stream import seed_of
-from goldmatrix.worker.switches import Switches
+from goldmatrix.worker.switches import HAS_DISPATCH_MODES, Switches
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Tensors
     from goldmatrix.worker.conditioning import Jitter
-
-# Earlier dispatch modes are missing or too different.
-HAS_DISPATCH_MODES = int(torch.__version__.split(".")[0]) >= 2
 
 _ATEN_NAMES = {
     "float16": "Half",
@@ -67,6 +64,7 @@ class Executor:
         start = time.perf_counter()
         try:
             run, envelopes, decisions = self._carry_out(order, case)
+            steps = self._trace(order, case) if order.task == "trace" and not case.group else ()
         except Skipped as skipped:
             return Outcome(case.id, "skipped", time.perf_counter() - start, str(skipped))
         except InvariantError as broken:
@@ -82,13 +80,13 @@ class Executor:
         digest = save(self._folder, run.outputs)
         made = save(self._folder, decisions) if decisions else ""
         return Outcome(
-            case.id, "ok", seconds, "", digest, run.inputs, saved, run.figures, run.invariants, made
+            case.id, "ok", seconds, "", digest, run.inputs, saved, run.figures, run.invariants, made, steps
         )
 
     def _carry_out(self, order: Order, case: Case) -> tuple[_Run, dict[str, Tensors], Tensors]:
         """The run, its envelopes and its decisions."""
         arithmetics = [Arithmetic(*fields) for fields in order.arithmetics]
-        if order.task == "run":
+        if order.task in ("run", "trace"):
             return self._evaluate(case, case.definition.function, contextlib.nullcontext()), {}, {}
         if order.task == "reference":
             run = self._reference(case)
@@ -109,6 +107,22 @@ class Executor:
         decisions, _ = tensors.read(tensors.path_in(self._folder, order.decisions))
         look = replayed(functools.partial(self._in_float64, case), case.dtype, arithmetics[0], decisions)
         return _Run(look, "", {}, 0, []), {}, {}
+
+    def _trace(self, order: Order, case: Case) -> Trace:
+        from goldmatrix.worker.trace import Places, trace
+
+        def run(places: Places, mode: ContextManager[Any]) -> None:
+            def function(t: Context, **params: Any) -> Any:
+                places.roots = t._modules
+                return case.definition.function(t, **params)
+
+            self._evaluate(case, function, mode)
+
+        script, device = (
+            self._folder.with_name(SCRIPT_FILE),
+            "cuda" if self._switches.emulated else self._device,
+        )
+        return trace(run, case.dtype, Arithmetic(*order.arithmetics[0]), script, device)
 
     def _evaluate(
         self,

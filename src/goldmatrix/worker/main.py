@@ -47,11 +47,11 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     import torch
 
     from goldmatrix.worker.collect import load_suite
-    from goldmatrix.worker.execute import HAS_DISPATCH_MODES, Executor, describe
+    from goldmatrix.worker.execute import Executor, describe
     from goldmatrix.worker.fingerprint import fingerprint
     from goldmatrix.worker.probe import kept_bits
     from goldmatrix.worker.ranks import Ranks
-    from goldmatrix.worker.switches import Switches
+    from goldmatrix.worker.switches import HAS_DISPATCH_MODES, Switches
 
     parent = os.getppid()
     device = job.device if job.device != "best" else "cuda" if torch.cuda.is_available() else "cpu"

@@ -10,6 +10,9 @@ from typing import Any, ContextManager, Iterable
 import numpy as np
 import torch
 
+# Earlier dispatch modes are missing or too different.
+HAS_DISPATCH_MODES = int(torch.__version__.split(".")[0]) >= 2
+
 # Each is put back to what it was at start-up, if this torch has it.
 _ATTRIBUTES = (
     "backends.fp32_precision",
@@ -79,7 +82,7 @@ class Switches:
 
     def __init__(self, device: str, precision: str, threads: int, emulated: str = "") -> None:
         """``emulated`` is the architecture of a GPU that the CPU stands in for."""
-        self._device, self._threads, self._emulated = device, threads, emulated
+        self._device, self._threads, self.emulated = device, threads, emulated
         has_tf32, self.has_bfloat16 = _features(device, emulated)
         if not has_tf32:
             precision = "strict" if precision == "default" else precision
@@ -129,7 +132,7 @@ class Switches:
 
     def hardware(self) -> ContextManager[Any]:
         """Inside it, operators do the cell's arithmetic. Enter it after ``reset``."""
-        if not self._emulated:
+        if not self.emulated:
             return contextlib.nullcontext()
         from goldmatrix.worker.emulation import TensorCores
 
@@ -138,7 +141,7 @@ class Switches:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         if set_fastpath_enabled := _find("backends.mha.set_fastpath_enabled"):
             set_fastpath_enabled(False)
-        return TensorCores(self._emulated)
+        return TensorCores(self.emulated)
 
     def describe(self) -> dict[str, Any]:
         paths = ("backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32", *_present(_ATTRIBUTES))

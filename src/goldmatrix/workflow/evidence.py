@@ -11,7 +11,7 @@ from goldmatrix.cell import Target, numbers
 from goldmatrix.judge import Judge, decide, sensitivity_of
 from goldmatrix.protocol import Arithmetic, Outcome
 from goldmatrix.report import wording
-from goldmatrix.results import CaseResult, CellResult, Comparison, Evidence, Produced, SecondLook
+from goldmatrix.results import CaseResult, CellResult, Comparison, Difference, Evidence, Produced, SecondLook
 from goldmatrix.store import Golden, Locks, Reference, Stored, read_loose
 from goldmatrix.tensors import Tensor
 from goldmatrix.workflow.project import Project
@@ -24,8 +24,9 @@ _IMPLIED_BY_TARGET = ("ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
 Place = TypeVar("Place", bound=Stored | str)
 
 
-def stack_of(fingerprint: Mapping[str, Any]) -> dict[str, str]:
-    keys = (*_STACK, *_STACK_OF[fingerprint["device"]])
+def stack_of(fingerprint: Mapping[str, Any], *, whole: bool = False) -> dict[str, str]:
+    """``whole`` adds what the stacks of one target have in common."""
+    keys = ("architecture", "precision") * whole + (*_STACK, *_STACK_OF[fingerprint["device"]])
     variables = {k: v for k, v in fingerprint["environment"].items() if k not in _IMPLIED_BY_TARGET}
     return {key: str(fingerprint[key]) for key in keys if fingerprint.get(key)} | variables
 
@@ -88,14 +89,55 @@ class Examiner:
         loaded = self.load(envelope) if envelope else {}
         return Judge(self._project.policy, self.target, case_id, produced.dtype, loaded)
 
+    def judge_for(self, case_id: str, produced: Produced, holder: "Examiner | None" = None) -> Judge:
+        """With this target's envelope, if it is stored or if the run of ``holder`` computed it."""
+        stored = self.stored_reference(case_id, produced)
+        envelope = _envelope(
+            self.arithmetic, stored if stored and stored.inputs == produced.inputs else None, produced
+        )
+        loaded = (holder or self).load(envelope) if envelope else {}
+        return Judge(self._project.policy, self.target, case_id, produced.dtype, loaded)
+
+    def has_other_inputs(self, case_id: str, produced: Produced) -> bool:
+        entry = self.golden(case_id) or self.stored_reference(case_id, produced)
+        return entry is not None and entry.inputs != produced.inputs
+
+    def differences(self, case_id: str, produced: Produced) -> list[tuple[Comparison, Difference]]:
+        """Against the reference, unless only the golden finds a fault."""
+        if self.has_other_inputs(case_id, produced):
+            return []
+        stored, golden = self.stored_reference(case_id, produced), self.golden(case_id)
+        fresh = produced.reference.digest if produced.reference else None
+        sources: list[tuple[Evidence, Stored | str | None]] = [
+            ("reference", stored.tensors if stored else None),
+            ("reference", fresh),
+            ("golden", golden.tensors if golden else None),
+        ]
+        judge, outputs, found = self.judge_for(case_id, produced), self.load(produced.digest), []
+        for against, what in sources:
+            if what:
+                used, expected = self._with_second_look(judge, produced, against), self.load(what)
+                found.append(
+                    [
+                        (c, used.difference(outputs, expected, c))
+                        for c in self.compare(judge, produced, what, against)
+                    ]
+                )
+        return next((pairs for pairs in found if any(c.fault for c, _ in pairs)), found[0] if found else [])
+
+    def _with_second_look(self, judge: Judge, produced: Produced, against: Evidence) -> Judge:
+        if produced.second_look and against == "reference":
+            return dataclasses.replace(judge, envelope=self.load(produced.second_look.envelope))
+        return judge
+
     def compare(
         self, judge: Judge, produced: Produced, expected: Stored | str, against: Evidence
     ) -> list[Comparison]:
-        outputs, look = self.load(produced.digest), produced.second_look
-        if look and against == "reference":
-            judge = dataclasses.replace(judge, envelope=self.load(look.envelope))
-        comparisons = judge.compare(outputs, self.load(expected), against)
-        if look and against == "golden":  # it has flips of its own, so its values say nothing more
+        judge = self._with_second_look(judge, produced, against)
+        comparisons = judge.compare(self.load(produced.digest), self.load(expected), against)
+        if (
+            produced.second_look and against == "golden"
+        ):  # it has flips of its own, so its values say nothing more
             return [c for c in comparisons if c.fault not in (None, "values")]
         return comparisons
 
@@ -103,8 +145,7 @@ class Examiner:
         """Flips that the envelope saw make its limits wide, and one that it missed fails an honest result."""
         if not case.produced or "reference" not in case.evidence:
             return False
-        envelope = _envelope(self.arithmetic, self.stored_reference(case.id, case.produced), case.produced)
-        jumps = self.load(envelope).get("jumps") if envelope else None
+        jumps = self.judge_for(case.id, case.produced).envelope.get("jumps")
         return jumps is not None and (bool(jumps.data) or any(c.fault == "values" for c in case.comparisons))
 
     def speaks_for(self, case_id: str, produced: Produced, look: SecondLook) -> bool:
@@ -178,7 +219,7 @@ class Examiner:
         if reference and self._strict != self._tf32:
             self._blame_tf32(result, produced, stored, reference)
         if golden and result.verdict == "failed":
-            result.changed = _changes(golden.recorded.stack, self.stack)
+            result.changed = changes(golden.recorded.stack, self.stack)
         return result
 
     def _notes(self, result: CaseResult, produced: Produced, stored: Reference | None) -> Iterator[str]:
@@ -234,7 +275,7 @@ def _envelope(arithmetic: Arithmetic, stored: Reference | None, produced: Produc
     )
 
 
-def _changes(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+def changes(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     pairs = {key: (then.get(key, ""), now.get(key, "")) for key in {**then, **now}}
     changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
     if "torch" in changed:

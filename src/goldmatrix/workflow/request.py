@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 SELECTORS = ("gpu", "cpu", "torch", "build", "cuda", "cudnn", "nccl", "precision", "cell")
 
@@ -44,6 +45,14 @@ class Request:
     new_reference: bool = False
     dry_run: bool = False
 
+    run: Path = Path()
+    case: str = ""
+
+    a: Path = Path()
+    b: Path = Path()
+    rtol: float | None = None
+    atol: float | None = None
+
     json: bool = False
 
     def selectors(self) -> dict[str, Sequence[str]]:
@@ -51,6 +60,21 @@ class Request:
 
     def wants_case(self, case_id: str) -> bool:
         return not self.keyword or any(text.lower() in case_id.lower() for text in self.keyword)
+
+    def over(self, rerun: Sequence[str]) -> "Request":
+        """What a cell's ``rerun`` arguments ask for, but with this request's places and limits."""
+        options = [part for part in rerun if part != "--emulate"]
+        given = {
+            flag.removeprefix("--"): value for flag, value in zip(options[::2], options[1::2], strict=False)
+        }
+        recorded: dict[str, Any] = {name: [given[name]] for name in SELECTORS if name in given}
+        recorded |= {name: given[name] for name in ("python", "store", "runtime") if name in given}
+        recorded |= {name: Path(given[name]) for name in ("matrix", "golden") if name in given}
+        recorded |= {"threads": int(given["threads"])} if given.get("threads", "").isdecimal() else {}
+        own = {name: getattr(self, name) for name in ("matrix", "golden", "store", "runtime", "timeout")}
+        return Request(
+            emulate="--emulate" in rerun, **recorded | {name: value for name, value in own.items() if value}
+        )
 
     def places(self) -> list[str]:
         """The arguments that another command needs to work on the same things."""

@@ -11,6 +11,7 @@ from goldmatrix.report import Progress, write_junit
 from goldmatrix.results import CellResult, Gates, Results
 from goldmatrix.store import Locks
 from goldmatrix.workflow import run_folder
+from goldmatrix.workflow.blame import blame
 from goldmatrix.workflow.cell_run import CellRun, RunContext
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
@@ -40,6 +41,7 @@ def run(
         def save() -> None:
             results.seconds = time.monotonic() - start
             results.downloaded_bytes = project.archive.downloaded_bytes
+            results.blame = blame(results.cells, project.tables)
             results.save(folder)
             write_junit(results, folder / run_folder.JUNIT_FILE)
 

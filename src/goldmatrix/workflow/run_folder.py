@@ -5,16 +5,37 @@ import datetime
 import itertools
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from goldmatrix.errors import UsageError
-from goldmatrix.results import FILE_NAME, TENSORS_FOLDER, Results
+from goldmatrix.errors import UsageError, suggest
+from goldmatrix.results import FILE_NAME, TENSORS_FOLDER, CellResult, Results
 
 JUNIT_FILE = "junit.xml"
-_SUBFOLDERS = ("cells", "worker", TENSORS_FOLDER)
+EXPLAIN_FOLDER = "explain"
+_SUBFOLDERS = ("cells", "worker", TENSORS_FOLDER, EXPLAIN_FOLDER)
+
+
+def load(given: Path) -> tuple[Results, Path]:
+    """``given`` is a run's folder, or its results.json."""
+    folder = given.parent if given.name == FILE_NAME else given
+    if not (folder / FILE_NAME).exists():
+        raise UsageError(
+            f"{given} is not a run's folder, such as runs/latest: there is no {folder / FILE_NAME}."
+        )
+    return Results.load(folder), folder
+
+
+def chosen_cells(given: Sequence[str], *runs: Results) -> list[CellResult]:
+    """``given`` holds the values of --cell."""
+    cells = [cell for results in runs for cell in results.cells]
+    ids = {part.strip().lower() for text in given for part in text.split(",")}
+    if unknown := sorted(ids - {cell.id for cell in cells}):
+        hint = suggest(unknown[0], dict.fromkeys(cell.id for cell in cells))
+        raise UsageError(f"--cell: no cell named '{unknown[0]}' was run. {hint}")
+    return [cell for cell in cells if not ids or cell.id in ids]
 
 
 @contextlib.contextmanager

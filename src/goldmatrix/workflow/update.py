@@ -13,8 +13,9 @@ from goldmatrix.errors import UsageError
 from goldmatrix.matrix import Selector
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.report import Change
-from goldmatrix.results import FILE_NAME, TENSORS_FOLDER, Results
+from goldmatrix.results import TENSORS_FOLDER, Results
 from goldmatrix.store import Provenance, exclusive
+from goldmatrix.workflow import run_folder
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.recorder import Recorder
 from goldmatrix.workflow.request import Request
@@ -37,8 +38,8 @@ class Update:
 
 def update(project: Project, request: Request) -> Update:
     if request.from_run:
-        folder = request.from_run.parent if request.from_run.name == FILE_NAME else request.from_run
-        results = _narrowed(Results.load(folder), request)
+        results, folder = run_folder.load(request.from_run)
+        results = _narrowed(results, request)
     else:
         results, folder = run(project, request, _arithmetics_of_matrix(project))
         if results.interrupted:
@@ -77,13 +78,10 @@ def _narrowed(results: Results, request: Request) -> Results:
     ]
     if others:
         raise UsageError(f"--{others[0]} doesn't go with --from. Narrow a run with --cell, --suite or -k.")
-    cells = {part.strip().lower() for text in request.cell for part in text.split(",")}
     suites = {Path(part.strip()).stem for text in request.suite for part in text.split(",")}
-    if unknown := sorted(cells - {cell.id for cell in results.cells}) + sorted(
-        suites - results.suites.keys()
-    ):
-        raise UsageError(f"the run {request.from_run} has no cell or suite named '{unknown[0]}'.")
-    results.cells = [cell for cell in results.cells if not cells or cell.id in cells]
+    if unknown := sorted(suites - results.suites.keys()):
+        raise UsageError(f"the run {request.from_run} has no suite named '{unknown[0]}'.")
+    results.cells = run_folder.chosen_cells(request.cell, results)
     had_cases = any(cell.cases for cell in results.cells)
     for cell in results.cells:
         cell.cases = [c for c in cell.cases if (not suites or c.suite in suites) and request.wants_case(c.id)]

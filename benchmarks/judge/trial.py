@@ -1,0 +1,163 @@
+"""The cases on which the judge is measured. TRIAL names a file that says how to alter their operators."""
+
+import functools
+import json
+import math
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from goldmatrix import case, skip
+
+PLAN = json.loads(Path(os.environ["TRIAL"]).read_text()) if "TRIAL" in os.environ else None
+EVERY_INPUT = ("random", "positive", "constant")
+# A normalisation leaves nothing of a constant.
+VARIED = EVERY_INPUT[:2]
+
+
+def trial(inputs=EVERY_INPUT, dtypes=("float32", "bfloat16", "float16")):
+    def declare(function):
+        @functools.wraps(function)
+        def altered(t, values):
+            if PLAN is None or t.dtype == torch.float64:
+                return function(t, values)
+            import _alterations
+
+            case_id = f"trial::{function.__name__}[{str(t.dtype)[6:]},values={values}]"
+            strength = PLAN["strengths"].get(case_id) or skip("it is not in the plan")
+            with _alterations.Altered(PLAN["name"], strength) as mode:
+                outputs = function(t, values)
+            return outputs if mode.calls else skip("it has no such operator")
+
+        return case(dtypes=dtypes, params={"values": inputs})(altered)
+
+    return declare
+
+
+def draw(t, values, *shape, size=1.0):
+    if values == "constant":
+        return t.tensor(torch.full(shape, 0.7 * size).numpy())
+    return t.rand(*shape, high=size) if values == "positive" else t.randn(*shape, std=size)
+
+
+def with_gradients(t, y, **inputs):
+    gradients = torch.autograd.grad(y, list(inputs.values()), t.randn(y.shape))
+    return {"y": y, **{f"d{name}": gradient for name, gradient in zip(inputs, gradients)}}
+
+
+# The judge may be tuned on these.
+
+
+@trial()
+def matmul(t, values):
+    return draw(t, values, 24, 256) @ draw(t, values, 256, 20)
+
+
+@trial()
+def conv2d(t, values):
+    x, weight = draw(t, values, 2, 8, 10, 10), draw(t, values, 8, 8, 3, 3, size=0.125)
+    y = functional.conv2d(x.requires_grad_(), weight.requires_grad_(), padding=1)
+    return with_gradients(t, y, x=x, weight=weight)
+
+
+@trial()
+def row_sums(t, values):
+    return draw(t, values, 48, 1000).sum(1)
+
+
+@trial(VARIED)
+def layer_norm(t, values):
+    x = draw(t, values, 12, 96).requires_grad_()
+    return with_gradients(t, t.module(nn.LayerNorm(96))(x), x=x)
+
+
+@trial(VARIED, ["float32", "bfloat16"])
+def relative_exp(t, values):
+    return draw(t, values, 20, 33, size=8).exp()
+
+
+@trial()
+def deep_mlp(t, values):
+    net = t.module(nn.Sequential(*(part for _ in range(8) for part in (nn.Linear(48, 48), nn.GELU()))))
+    return with_gradients(t, net(draw(t, values, 16, 48)), first=net[0].weight, last=net[-2].weight)
+
+
+def attend(q, k, v):
+    future = torch.full((q.shape[-2],) * 2, -math.inf).triu(1).to(q.dtype)
+    return (q @ k.transpose(-1, -2) / math.sqrt(q.shape[-1]) + future).softmax(-1) @ v
+
+
+@trial(VARIED)
+def attention(t, values):
+    q, k, v = (draw(t, values, 3, 24, 16).requires_grad_() for _ in range(3))
+    return with_gradients(t, attend(q, k, v), q=q, v=v)
+
+
+TUNING = ("matmul", "conv2d", "row_sums", "layer_norm", "relative_exp", "deep_mlp", "attention")
+
+# These only report.
+
+
+@trial()
+def long_product(t, values):
+    return draw(t, values, 8, 4096, size=0.25) @ draw(t, values, 4096, 8, size=0.25)
+
+
+@trial()
+def gradient_of_a_mean(t, values):
+    layer, x = t.module(nn.Linear(24, 16)), draw(t, values, 600, 24)
+    y = layer(x)
+    return {"y": y[:40], "dweight": torch.autograd.grad(y.mean(0).sum(), layer.weight)[0]}
+
+
+@trial()
+def strided_conv1d(t, values):
+    return functional.conv1d(draw(t, values, 3, 32, 61), draw(t, values, 12, 32, 5, size=0.125), stride=2)
+
+
+@trial()
+def pooled_features(t, values):
+    return draw(t, values, 6, 10, 196).mean(2) @ t.randn(10, 12)
+
+
+@trial(VARIED)
+def batch_norm(t, values):
+    x = draw(t, values, 6, 5, 7, 7).requires_grad_()
+    return with_gradients(t, t.module(nn.BatchNorm2d(5))(x), x=x)
+
+
+@trial(VARIED, ["float32", "bfloat16"])
+def relative_softmax(t, values):
+    return draw(t, values, 10, 67, size=6).softmax(1)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv = nn.LayerNorm(24), nn.Linear(24, 72)
+        self.mlp = nn.Sequential(nn.LayerNorm(24), nn.Linear(24, 48), nn.GELU(), nn.Linear(48, 24))
+
+    def forward(self, x):
+        x = x + attend(*self.qkv(self.norm(x)).chunk(3, -1))
+        return x + self.mlp(x)
+
+
+@trial(VARIED)
+def transformer(t, values):
+    net = t.module(nn.Sequential(*(Block() for _ in range(6))))
+    return with_gradients(t, net(draw(t, values, 2, 12, 24)), qkv=net[0].qkv.weight)
+
+
+@trial(["random"], ["float32", "bfloat16"])
+def relu_resnet(t, values):
+    def layer():
+        return nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8))
+
+    first, layers = t.module(nn.Conv2d(3, 8, 3, padding=1)), [t.module(layer()) for _ in range(12)]
+    x = functional.max_pool2d(first(draw(t, values, 4, 3, 12, 12)).relu(), 2)
+    for inner, outer in zip(layers[::2], layers[1::2]):
+        x = (x + outer(inner(x).relu())).relu()
+    return with_gradients(t, x.mean((2, 3)), first=first.weight, middle=layers[6][0].weight)

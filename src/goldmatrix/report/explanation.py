@@ -1,0 +1,130 @@
+"""What ``explain`` found, and how it is printed."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from goldmatrix.files import short_path
+from goldmatrix.protocol import Step, Trace
+from goldmatrix.report.kinds import bits_left, kind_sentence
+from goldmatrix.report.terminal import show
+from goldmatrix.report.wording import cell_title, counted, moves, some
+from goldmatrix.results import CaseResult, CellResult, Comparison, Difference
+
+_MOST_OUTPUTS = 6
+
+
+@dataclass
+class Explanation:
+    cell: CellResult
+    case: CaseResult
+    differences: Sequence[tuple[Comparison, Difference]] = ()
+    other_inputs: bool = False
+    changes: dict[str, dict[str, tuple[str, str]]] = field(default_factory=dict)  # by what they are from
+    obstacle: str = ""  # why it can't be run again
+    rerun: Sequence[Comparison] = ()  # against the run, if its bits differ
+    trace: Trace | None = None
+    script: Path | None = None
+    float64_moved: bool = False  # since the reference was stored
+
+    @property
+    def failed(self) -> bool:
+        return any(comparison.fault for comparison, _ in self.differences)
+
+
+def show_explanation(found: Explanation) -> None:
+    case = found.case
+    show(f"{case.verdict.upper()} {case.id}  {cell_title(found.cell)}", "bold")
+    _show_lines([*case.reason.splitlines(), *case.notes])
+    if case.produced is None:
+        show("\nIt gave no outputs, so there is no difference to explain.")
+        return
+    for heading, lines in _sections(found):
+        if listed := list(lines):
+            show(f"\n{heading}", "bold")
+            _show_lines(listed)
+
+
+def _sections(found: Explanation) -> Iterator[tuple[str, Iterable[str]]]:
+    yield "The kind of difference", _kinds(found)
+    for origin, moved in found.changes.items():
+        yield f"Changed from {origin}", [moves(moved) or "nothing"]
+    if (trace := found.trace) is None or found.obstacle:
+        yield "Its steps were not checked", [found.obstacle or "it runs on several ranks"]
+        return
+    yield f"The first {trace.level} that goes wrong", _culprit(found, trace)
+    lost_bits = any(difference.kind == "precision" for _, difference in found.differences)
+    if not trace.wrong or (lost_bits and trace.level == "operator"):
+        yield "The layers that lose the most", map(_loss, trace.lossiest)
+    if found.script:
+        lines = [shlex.join(["python", short_path(found.script)])]
+        if found.cell.emulated:
+            lines.append("It needs the real GPU.")
+        elif trace.wrong:
+            lines.append(
+                "It fails in this cell."
+                if trace.reproduced
+                else "It passes here, so the fault needs more of the case."
+            )
+        yield (
+            f"To repeat {'that step' if trace.wrong else 'the step that loses the most'}, with torch alone",
+            lines,
+        )
+
+
+def _show_lines(lines: Sequence[str]) -> None:
+    for line in lines:
+        show(f"  {line}")
+
+
+def _kinds(found: Explanation) -> Iterator[str]:
+    if found.other_inputs:
+        yield "other inputs: the case doesn't draw what it drew when it was recorded"
+    if any(comparison.fault for comparison in found.rerun):
+        yield "not repeatable: a rerun differs from the run by more than rounding"
+    elif found.rerun:
+        yield "A rerun gives other bits, within rounding of the run's."
+    worst_first = sorted(
+        found.differences, key=lambda pair: (not pair[0].fault, not pair[0].inconclusive, -pair[0].margin)
+    )
+    for comparison, difference in worst_first[:_MOST_OUTPUTS]:
+        yield f"{comparison.output}: {kind_sentence(comparison, difference)}"
+    if len(worst_first) > _MOST_OUTPUTS:
+        yield f"and {counted(len(worst_first) - _MOST_OUTPUTS, 'more output')}"
+    if not (found.differences or found.other_inputs):
+        yield "It has no golden and no reference to differ from."
+
+
+def _culprit(found: Explanation, trace: Trace) -> Iterator[str]:
+    checked = counted(trace.checked, f"{trace.level} call")
+    if trace.wrong:
+        first, *later = trace.wrong
+        yield _step(first)
+        size = f"its error is {first.margin:.3g} times its limit" if first.margin < 1e30 else "it is wrong"
+        yield f"Against float64 on the same inputs, {size}. Wrong: {trace.faults:,} of {checked} checked."
+        yield from (f"Then: {_step(step)}" for step in later)
+    else:
+        yield f"None: {checked} agree with float64 on the same inputs."
+    if found.float64_moved:
+        yield "Its float64 result has moved too: code or weights have changed, or float64 shares the fault."
+    if trace.unchecked:
+        yield f"Not checked, for want of a float64 form: {some(trace.unchecked, 5)}."
+    if trace.level == "module" and not found.cell.fingerprint["dispatch_modes"]:
+        yield "Before torch 2.0, only the forward pass of modules can be checked."
+
+
+def _step(step: Step) -> str:
+    is_module = step.module.endswith((f"({step.name})", step.name))
+    where = (
+        f"{'the backward pass of ' * step.backward}{step.module}"
+        if step.module
+        else "the backward pass" * step.backward
+    )
+    file, _, line = step.source.rpartition(":")
+    parts = [step.module if is_module else f"{step.name} in {where}" if where else step.name]
+    return ", at ".join(parts + [f"{short_path(Path(file))}:{line}"] * bool(file))
+
+
+def _loss(step: Step) -> str:
+    return f"{bits_left(step.error):2} bits left: {_step(step)}"

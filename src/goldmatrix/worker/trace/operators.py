@@ -1,0 +1,95 @@
+"""Checks each operator, forward and backward. Only torch 2.0 and later can import this."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+from goldmatrix.worker.modes import Call, OperatorMode
+from goldmatrix.worker.operators import name_of
+from goldmatrix.worker.trace.audit import Audit, Subject, Widen, leaves, mapped
+from goldmatrix.worker.trace.places import Place
+from goldmatrix.worker.trace.script import Script, literal
+
+_UNDEFINED = re.compile("empty|^resize|^set$|^record_stream")
+_ATTENTION = re.compile("_scaled_dot_product_(flash|efficient|cudnn)_attention")
+
+
+class CheckingOperators(OperatorMode):
+    def __init__(self, audit: Audit) -> None:
+        super().__init__()
+        self._audit = audit
+        self._made_at: dict[int, Place] = {}  # by the number of an autograd node
+
+    def on_call(self, call: Call) -> Any:
+        place, name = self._place(), name_of(call.operator)
+        is_random = torch.Tag.nondeterministic_seeded in call.operator.tags and not _ATTENTION.match(name)
+        if call.operator.namespace == "c10d" or is_random or _UNDEFINED.search(name):
+            return call.run()
+        given = {**call.arguments, **mapped(_copy, call.written)}
+        result = call.run()
+
+        def repeat(widen: Widen) -> list[Tensor]:
+            wide = {key: _on_cpu(value) for key, value in mapped(widen, given).items()}
+            if _ATTENTION.match(name):
+                return _attention(wide)
+            return leaves([call.run(wide), *(wide[key] for key in call.written)])
+
+        outputs = leaves([result, *call.written.values()])
+        if _ATTENTION.match(name):
+            outputs = outputs[: 3 if name.endswith("backward") else 1]
+        if outputs and leaves(given):
+            title = f"{call.operator.namespace}.{call.operator.overloadpacket.__name__}"
+            self._audit.check(
+                Subject(title, place, leaves(given), outputs, repeat, lambda: _script(call, given))
+            )
+        return result
+
+    def _place(self) -> Place:
+        """A backward operator belongs where its forward one ran."""
+        if not hasattr(torch.autograd, "_get_sequence_nr"):
+            return self._audit.places.here()._replace(backward=torch._C._current_graph_task_id() != -1)
+        if node := torch._C._current_autograd_node():
+            return self._made_at.get(node._sequence_nr(), Place(None, ""))._replace(backward=True)
+        place = self._audit.places.here()
+        self._made_at.setdefault(torch.autograd._get_sequence_nr() - 1, place)
+        return place
+
+
+def _copy(x: Tensor) -> Tensor:
+    """With the same strides, which may be what the fault needs."""
+    if x.layout != torch.strided or 0 in x.stride():
+        return x.clone()
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x)
+
+
+def _on_cpu(value: object) -> object:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+def _attention(given: Mapping[str, Any]) -> list[Tensor]:
+    """From its parts, since a GPU's fused kernels have no float64 form."""
+    q, k, v = (given[name].requires_grad_() for name in ("query", "key", "value"))
+    options = {name: given[name] for name in ("dropout_p", "is_causal", "scale") if name in given}
+    with torch.enable_grad():
+        shared = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        mask = given.get("attn_mask", given.get("attn_bias"))
+        y = torch.nn.functional.scaled_dot_product_attention(q, next(shared), next(shared), mask, **options)
+    incoming = given.get("grad_out", given.get("grad_out_"))
+    return [y] if incoming is None else list(torch.autograd.grad(y, (q, k, v), incoming))
+
+
+def _script(call: Call, given: Mapping[str, Any]) -> Script:
+    inputs: list[Tensor] = []
+    texts = {key: literal(value, inputs) for key, value in given.items()}
+    by_name = {argument.name for argument in call.operator._schema.arguments if argument.kwarg_only}
+    arguments = ", ".join(f"{key}={text}" if key in by_name else text for key, text in texts.items())
+    text = ", ".join([f"torch.ops.{call.operator}({arguments})", *(texts[key] for key in call.written)])
+    converts = any(isinstance(value, (torch.dtype, torch.device)) for value in given.values())
+    repeatable = not (converts or _ATTENTION.match(name_of(call.operator)))
+    return Script(str(call.operator), text, inputs, has_float64_form=repeatable)

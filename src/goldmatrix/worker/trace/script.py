@@ -1,0 +1,150 @@
+"""Writes one step as a script that needs only torch."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+import subprocess
+import sys
+import textwrap
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Sequence
+
+import numpy as np
+import torch
+
+if TYPE_CHECKING:
+    from goldmatrix.tensors import Array
+
+# More than this goes in a file beside the script.
+_MOST_EMBEDDED_BYTES = 1 << 18
+
+_TEMPLATE = '''\
+"""{name} against float64, on inputs from a real run. This fails if rounding can't explain the error."""
+
+import base64, io, pathlib, zlib
+import torch
+
+DEVICE = {device!r}
+torch.set_num_threads({threads})
+torch.backends.cuda.matmul.allow_tf32 = {matmul_tf32}
+torch.backends.cudnn.allow_tf32 = {cudnn_tf32}
+
+
+def load(device):
+{inputs}
+    return torch.load(io.BytesIO(zlib.decompress({data})), device)
+
+
+def flat(x):
+    return [y for item in x if item is not None for y in flat(item)] if isinstance(x, (list, tuple)) else [x]
+
+
+def step(x, saved):
+    y = flat([{call}])[{position}].detach().cpu()
+    return (torch.view_as_real(y) if y.is_complex() else y).flatten()
+
+
+def widened(x):
+    dtype = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype
+    return torch.empty(x.shape, dtype=dtype).copy_(x)
+
+
+def main():
+    actual, saved = step(load(DEVICE)["inputs"], load("cpu")), load("cpu")
+    expected = {expected}
+    same = (actual == expected.to(actual.dtype)) | (actual != actual) & (expected != expected)
+    error = (actual.double() - expected).abs().masked_fill(same, 0)
+    margins = (error / saved["limits"]).masked_fill(same, 0)
+    worst = int(margins.argmax())
+    print("torch", torch.__version__, "on", torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU")
+    print(f"element {{worst}} is {{actual[worst]:.9g}}, and in float64 {{expected[worst]:.9g}}")
+    margin = torch.stack([margins.max(), margins.pow(2).mean().sqrt() / {rms_share:.3f}]).max()
+    assert margin <= 1, f"the error is {{margin:.3g}} times what rounding can explain"
+
+
+DATA = """
+{embedded}
+"""
+
+main()
+'''
+
+
+class Script:
+    """``call`` is an expression in ``x``, the list of the inputs."""
+
+    def __init__(
+        self,
+        name: str,
+        call: str,
+        inputs: Sequence[torch.Tensor],
+        *,
+        has_float64_form: bool = False,
+        module: bytes = b"",
+    ) -> None:
+        self._name, self._call, self._has_float64_form = name, call, has_float64_form
+        self._about = [
+            f"x[{i}]: {str(x.dtype)[6:]}, shape {list(x.shape)}, strides {list(x.stride())}"
+            for i, x in enumerate(inputs)
+        ]
+        self._switches = {
+            "threads": torch.get_num_threads(),
+            "matmul_tf32": torch.backends.cuda.matmul.allow_tf32,
+            "cudnn_tf32": torch.backends.cudnn.allow_tf32,
+        }
+        # Saved at once, since the case goes on to change them.
+        self._file = io.BytesIO()
+        torch.save(
+            {"inputs": [x.detach() for x in inputs], "module": torch.tensor(np.frombuffer(module, np.uint8))},
+            self._file,
+        )
+
+    def write(
+        self, path: Path, device: str, position: int, expected: Array, limits: Array, rms_share: float
+    ) -> None:
+        saved, file = torch.load(io.BytesIO(self._file.getvalue()), "cpu"), io.BytesIO()
+        saved["limits"] = torch.from_numpy(limits)
+        if self._has_float64_form:
+            reference = 'step([widened(x) for x in saved["inputs"]], saved)'
+        else:
+            reference = 'saved["expected"]  # from the same inputs, in float64 on the CPU'
+            saved["expected"] = torch.tensor(expected)
+        torch.save(saved, file)
+        packed = zlib.compress(file.getvalue())
+        if beside := len(packed) > _MOST_EMBEDDED_BYTES:
+            path.with_suffix(".bin").write_bytes(packed)
+        text = _TEMPLATE.format(
+            name=self._name,
+            device=device,
+            inputs=textwrap.indent("\n".join(self._about), "    # "),
+            data='pathlib.Path(__file__).with_suffix(".bin").read_bytes()'
+            if beside
+            else "base64.b64decode(DATA)",
+            call=self._call,
+            position=position,
+            expected=reference,
+            rms_share=rms_share,
+            embedded="" if beside else base64.encodebytes(packed).decode().strip(),
+            **self._switches,
+        )
+        path.write_text(text, encoding="utf-8")
+
+
+def fails(script: Path) -> bool:
+    done = subprocess.run([sys.executable, str(script)], capture_output=True)
+    return b"times what rounding can explain" in done.stderr
+
+
+def literal(value: object, inputs: list[torch.Tensor]) -> str:
+    """``value`` as Python. Its tensors are added to ``inputs``."""
+    if isinstance(value, torch.Tensor):
+        inputs.append(value)
+        return f"x[{len(inputs) - 1}]"
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(literal(item, inputs) for item in value)}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return f"torch.device('{value}')" if isinstance(value, torch.device) else repr(value)

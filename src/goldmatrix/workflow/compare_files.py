@@ -1,0 +1,97 @@
+"""Sets two tensor files against each other. They come with no envelope, so a fixed rule judges them."""
+
+import math
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from goldmatrix import tensors
+from goldmatrix.cell import PRECISIONS, Target
+from goldmatrix.errors import UsageError
+from goldmatrix.judge import Judge, Override
+from goldmatrix.report import Pair
+from goldmatrix.tensors import DTYPES, FLOATS, Tensor
+from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.request import Request
+
+_SUFFIXES = (".safetensors", ".npy", ".npz")
+_UNNAMED = "array"
+
+
+def are_tensor_files(request: Request) -> bool:
+    """Or else both are runs."""
+    for path in (request.a, request.b):
+        if not path.exists():
+            raise UsageError(f"{path} doesn't exist.")
+    first, second = (path.is_file() and path.suffix.lower() in _SUFFIXES for path in (request.a, request.b))
+    if first != second:
+        raise UsageError(f"compare takes two runs, or two files of these kinds: {', '.join(_SUFFIXES)}.")
+    for name in ("cell",) if first else ("precision", "rtol", "atol"):
+        if getattr(request, name) not in (None, ()):
+            raise UsageError(f"--{name} doesn't go with {'tensor files' if first else 'runs'}.")
+    return first
+
+
+def compare_files(request: Request) -> list[Pair]:
+    first, second = _read(request.a), _read(request.b)
+    if len(first) == len(second) == 1 and _UNNAMED in first | second:
+        name = next(iter((first.keys() | second.keys()) - {_UNNAMED}), _UNNAMED)
+        first, second = (dict(zip([name], side.values(), strict=True)) for side in (first, second))
+    names = [name for name in first | second if request.wants_case(name)]
+    if not names:
+        raise UsageError(
+            f"-k '{request.keyword[0]}' is part of no tensor's name."
+            if request.keyword
+            else "neither file holds a tensor."
+        )
+    precision = ",".join(request.precision).lower() or "strict"
+    if precision not in PRECISIONS[1:]:
+        raise UsageError(f"--precision takes one of {', '.join(PRECISIONS[1:])} here, not '{precision}'.")
+    policy = Project(request).policy.model_copy(update={"overrides": ()})
+    if request.rtol is not None or request.atol is not None:
+        if not math.isfinite((request.rtol or 0) + (request.atol or 0)):
+            raise UsageError("--rtol and --atol take finite numbers.")
+        rule = Override(rtol=request.rtol or 0, atol=request.atol or 0)
+        policy = policy.model_copy(update={"overrides": (rule,)})
+    target = Target("sm80", precision)
+
+    def pair(name: str) -> Pair:
+        a, b = ({name: side[name]} if name in side else {} for side in (first, second))
+        if a and b and tensors.digest(a) == tensors.digest(b):
+            return Pair(name, "identical")
+        floats = [side[name].dtype for side in (a, b) if side and side[name].dtype in FLOATS]
+        judge = Judge(policy, target, "", min(floats, key=FLOATS.__getitem__, default="float64"), {})
+        # As a reference, A may have another dtype.
+        return Pair.of(name, [(c, judge.difference(b, a, c)) for c in judge.compare(b, a, "reference")])
+
+    return list(map(pair, names))
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return tensors.read(path)[0]
+        with path.open("rb") as file:
+            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+                raise ValueError("NumPy didn't write it")
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {_UNNAMED: _tensor(loaded)}
+        with loaded:
+            return {name: _tensor(np.asarray(loaded[name])) for name in loaded.files}
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(
+            f"{path}: can't be read as tensors: {error}. Save it again, with one of: {', '.join(DTYPES)}."
+        ) from None
+
+
+def _tensor(array: "tensors.Array") -> Tensor:
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
+    if array.dtype.kind == "u" and array.dtype.itemsize > 1 and array.max(initial=0) < 2**63:
+        array = array.astype(np.int64)
+    if array.dtype.name not in DTYPES:
+        raise ValueError(f"it holds {array.dtype}")
+    return Tensor(array.dtype.name, np.asarray(array, array.dtype.newbyteorder("<"), order="C"))

@@ -1,0 +1,99 @@
+"""Sets the outputs of two runs against each other."""
+
+from pathlib import Path
+
+from goldmatrix.errors import UsageError
+from goldmatrix.report import CellPair, Pair, wording
+from goldmatrix.results import TENSORS_FOLDER, CaseResult, CellResult
+from goldmatrix.store import Locks
+from goldmatrix.workflow import run_folder
+from goldmatrix.workflow.evidence import Examiner, changes, stack_of
+from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.request import Request
+
+
+def compare_runs(a: Path, b: Path, request: Request) -> tuple[list[CellPair], list[str]]:
+    """The pairs of cells, and the ids of the cells that have no partner."""
+    runs = [run_folder.load(path) for path in (a, b)]
+    chosen = run_folder.chosen_cells(request.cell, *(results for results, _ in runs))
+    first, second = (
+        [cell for cell in results.cells if any(cell is c for c in chosen)] for results, _ in runs
+    )
+    if len(first) == 2 and runs[0][1].samefile(runs[1][1]):
+        first, second = first[:1], second[1:]  # two cells of one run
+    pairs = _partners(first, second)
+    if not pairs:
+        listed = " and ".join(
+            f"{path} has {wording.some([c.id for c in cells], 6) or 'none'}"
+            for path, cells in ((a, first), (b, second))
+        )
+        raise UsageError(f"no cells belong together: {listed}. Name one of each with --cell.")
+    project = Project(request.over(pairs[0][0].rerun))
+    locks = Locks(project.golden)
+    compared = []
+    for cells in pairs:
+        pair = CellPair(*cells)
+        if all(cell.target for cell in cells):
+            examiners = [
+                Examiner(project, locks, cell, folder / TENSORS_FOLDER)
+                for cell, (_, folder) in zip(cells, runs, strict=True)
+            ]
+            pair.changes = changes(*(stack_of(cell.fingerprint, whole=True) for cell in cells))
+            cases = [{case.id: case for case in cell.cases if request.wants_case(case.id)} for cell in cells]
+            pair.items = [
+                _compare(i, [side.get(i) for side in cases], examiners) for i in cases[0] | cases[1]
+            ]
+        compared.append(pair)
+    if request.keyword and not any(pair.items for pair in compared):
+        raise UsageError(f"-k '{request.keyword[0]}' is part of no case's id in these runs.")
+    paired = {id(cell) for cells in pairs for cell in cells}
+    return compared, [cell.id for cell in (*first, *second) if id(cell) not in paired]
+
+
+def _partners(first: list[CellResult], second: list[CellResult]) -> list[tuple[CellResult, CellResult]]:
+    """A lone cell meets all the others. Otherwise cells meet by id, or else by target."""
+    if 1 in (len(first), len(second)):
+        return [(a, b) for a in first for b in second]
+    by_id = [(a, b) for a in first for b in second if a.id == b.id]
+    return by_id or [(a, b) for a in first for b in second if a.target and a.target == b.target]
+
+
+def _compare(name: str, cases: list[CaseResult | None], examiners: list[Examiner]) -> Pair:
+    a, b = cases
+    if not (a and b and a.produced and b.produced):
+        states = [
+            f"{side}: {f'{c.verdict}: {c.reason}' if c and not c.produced else 'ran' if c else 'not run'}"
+            for side, c in zip("AB", cases, strict=True)
+        ]
+        broke = [bool(c and not c.produced and c.verdict != "skipped") for c in cases]
+        one_broke = any(broke) and any(c and c.produced for c in cases)
+        both_skipped = all(c and c.verdict == "skipped" for c in cases)
+        return Pair(
+            name,
+            "different" if one_broke else "skipped" if both_skipped else "not compared",
+            "; ".join(states),
+        )
+    if a.produced.inputs != b.produced.inputs:
+        return Pair(name, "not compared", "it got other inputs, so it was edited between the runs")
+    if a.produced.digest == b.produced.digest:
+        return Pair(name, "identical")
+    sides = list(zip(examiners, (a.produced, b.produced), strict=True))
+    # Each may round as its own hardware does, so the coarser arithmetic sets the limits.
+    coarsest = sorted(sides, key=lambda side: (*side[0].arithmetic[:2], not side[0].arithmetic.tensor_cores))
+    judges = [coarsest[0][0].judge_for(name, produced, examiner) for examiner, produced in coarsest]
+    judge = next((judge for judge in judges if judge.envelope), judges[0])
+    first, second = (examiner.load(produced.digest) for examiner, produced in sides)
+    comparisons = judge.compare(second, first, "golden")
+    pair = Pair.of(name, [(c, judge.difference(second, first, c)) for c in comparisons])
+    by_reference = all(
+        ("reference" in case.evidence and case.verdict in ("close", "new")) or case.verdict == "identical"
+        for case in (a, b)
+    )
+    if (
+        pair.verdict != "close"
+        and "jumps" in judge.envelope
+        and by_reference
+        and a.produced.source == b.produced.source
+    ):
+        return Pair(name, "close", "each agrees with the reference, given its own flips")
+    return pair
