@@ -107,3 +107,21 @@ def test_without_an_envelope_tf32_excuses_only_a_case_that_has_a_product(workspa
     workspace("update-golden", "--python", python).expect(0, "2 added")
     done = workspace("validate", "--python", python, PLANTED="1.003").expect(1)
     assert done.verdicts == {"product": "close", "total": "failed"}
+
+
+def test_explain_names_the_module_where_there_are_no_dispatch_modes(workspace, python):
+    workspace.suite("""
+        from torch import nn
+
+        @case
+        def far(t):
+            net = t.module(nn.Sequential(nn.Linear(32, 512), nn.Sequential(nn.LayerNorm(512), nn.Tanh())))
+            net[0].bias.data += 300
+            return net(t.randn(4, 32))
+    """)
+    workspace("update-golden").expect(0)
+    workspace("validate", "--python", python).expect(1)
+    done = workspace("explain", "runs/latest", "far").expect(
+        0, "torch 2.13.0+cpu → 1.7.1", "fails in this cell"
+    )
+    done.expect(0, "The first module that goes wrong\n  Sequential.1.0 (LayerNorm), at suites/mine.py:")

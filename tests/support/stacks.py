@@ -29,6 +29,11 @@ def torch_1_7_1():
     return cached("torch-1.7.1", make) / "bin" / "python"
 
 
+def torch_2_3_0():
+    packages = ["python=3.11", "pytorch-cpu=2.3.0", "numpy<2"]
+    return cached("torch-2.3.0", lambda folder: _conda(folder, *packages)) / "bin" / "python"
+
+
 def aarch64():
     """torch 2.9.1 on an emulated Neoverse N1."""
     qemu = program("qemu-aarch64-static", "Debian's qemu-user-static")

@@ -115,7 +115,7 @@ def _culprit(found: Explanation, trace: Trace) -> Iterator[str]:
 
 
 def _step(step: Step) -> str:
-    is_module = step.module.endswith((f"({step.name})", step.name))
+    is_module = "." not in step.name  # an operator's name has its namespace
     where = (
         f"{'the backward pass of ' * step.backward}{step.module}"
         if step.module

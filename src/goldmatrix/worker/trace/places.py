@@ -66,6 +66,7 @@ class Places:
                 known.update(map(id, model.modules()))
         names = {}
         for number, model in enumerate(models):
-            for path, module in model.named_modules(prefix=f"[{number}]" * (len(models) > 1)):
-                names[id(module)] = f"{path} ({type(module).__name__})" if path else type(module).__name__
+            root = type(model).__name__ + f"[{number}]" * (len(models) > 1)
+            for path, module in model.named_modules(prefix=root):
+                names[id(module)] = root if module is model else f"{path} ({type(module).__name__})"
         return names

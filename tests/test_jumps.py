@@ -1,0 +1,81 @@
+"""The second look at outputs that jump where rounding flips a ReLU, a max-pool or a top-k."""
+
+import pytest
+import torch
+
+from goldmatrix.protocol import Arithmetic
+from goldmatrix.worker.context import Context
+from goldmatrix.worker.jumps import Following, Jumps
+from goldmatrix.worker.outputs import capture
+from goldmatrix.worker.replay import replayed
+
+DEEP = """
+from torch import nn
+
+@case(dtypes=["bfloat16"])
+def deep(t):
+    layers = [t.module(nn.Linear(24, 24)) for _ in range(10)]
+    x = nn.functional.max_pool1d(layers[0](t.randn(4, 32, 24)).mT, 2).mT
+    for layer in layers[1:]:
+        x = x + layer(x).relu_() / 2
+    (gradient,) = torch.autograd.grad(x, layers[0].weight, t.randn(x.shape))
+    return gradient * (planted() if t.dtype != torch.float64 else float(os.environ.get("IN_FLOAT64", 1)))
+"""
+# The last value lies so far above zero that none of the envelope's runs crosses it.
+RARE = """
+@case
+def rare(t):
+    x = t.rand(8, low=1, high=2).requires_grad_()
+    y = x / 3
+    edge = t.tensor([0.0] * 7 + [1.0]) * y.detach()
+    if t.dtype == torch.float32:
+        y = y + (y * (planted() - 1)).detach()
+    return torch.autograd.grad((y - edge * (1 - float(os.environ["GAP"]))).relu().sum(), x)[0]
+"""
+
+
+def test_a_deep_relu_network_gets_a_tight_limit_that_still_knows_its_reference(workspace):
+    workspace.suite(DEEP)
+    (case,) = workspace("update-golden").expect(0, "1 added", "replaying the jumps of 1 case").cases.values()
+    assert (case["verdict"], case["margin"] < 0.6, case["sensitivity"] < 0.05) == ("new", True, True)
+    assert list(workspace("run", PLANTED="1.008").expect(0).verdicts.values()) == ["close"]
+    # The limit that includes the jumps would pass this. And so would a replay that set the reference aside.
+    done = workspace("run", PLANTED="1.08", IN_FLOAT64="1.08").expect(1)
+    (case,) = done.cases.values()
+    assert [c["against"] for c in case["comparisons"] if c["fault"]] == ["reference"]
+
+
+def test_a_flip_passes_only_within_rounding_of_its_tie(workspace):
+    workspace.suite(RARE)
+    done = workspace("run", GAP=str(2**-23), PLANTED=str(1 - 3e-7)).expect(0)
+    assert done.cases["rare"]["produced"]["second_look"]
+    workspace("run", GAP="1e-5", PLANTED=str(1 - 1e-4)).expect(1, "Rounding can't explain 1 decision at a ReLU")
+
+
+@pytest.mark.parametrize(
+    "jump",
+    [
+        torch.abs,
+        torch.nn.functional.leaky_relu,
+        lambda x: torch.nn.functional.hardtanh(x, -0.5, 0.25),
+        lambda x: torch.nn.functional.hardswish(x * 8),
+        lambda x: x.clamp(min=0.1),
+        lambda x: torch.nn.functional.adaptive_max_pool2d(x[None], 20),
+        lambda x: x.max(1).values,
+        lambda x: x.topk(3).values,
+    ],
+)
+def test_each_kind_of_jump_is_replayed(jump):
+    def gradient(mode, reference):
+        t = Context("jumps", "bfloat16", "cpu", reference=reference)
+        with mode:
+            x = t.randn(200, 200, std=0.2).requires_grad_()
+            y = jump((x * 1.1 + t.randn(200, 200, std=0.2) * 1.3).tanh())
+            return capture(torch.autograd.grad(y.sum(), x)[0])
+
+    seen = Jumps()
+    found = gradient(Following(seen), False)["output"].values()
+    exact = gradient(torch.enable_grad(), True)["output"].values()
+    look = replayed(lambda mode: gradient(mode, True), "bfloat16", Arithmetic(), capture(seen.decisions))
+    assert look["flips"].data[0] > 0 == look["flips"].data[1]
+    assert abs(found - exact).max() > 5 * abs(found - exact - look["shift/output"].values()).max()
