@@ -49,7 +49,9 @@ def test_a_flip_passes_only_within_rounding_of_its_tie(workspace):
     workspace.suite(RARE)
     done = workspace("run", GAP=str(2**-23), PLANTED=str(1 - 3e-7)).expect(0)
     assert done.cases["rare"]["produced"]["second_look"]
-    workspace("run", GAP="1e-5", PLANTED=str(1 - 1e-4)).expect(1, "Rounding can't explain 1 decision at a ReLU")
+    workspace("run", GAP="1e-5", PLANTED=str(1 - 1e-4)).expect(
+        1, "Rounding can't explain 1 decision at a ReLU"
+    )
 
 
 @pytest.mark.parametrize(

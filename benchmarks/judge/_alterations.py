@@ -117,6 +117,27 @@ def split_k_in_half(op, *args):
 
 
 @honest(LINEAR)
+def sixteen_parts_in_half(op, *args):
+    if args[0].dtype == torch.float32:
+        return None
+    terms, finish = terms_of(op, args)
+    parts = torch.stack([part.sum(0) for part in terms.chunk(16)]).to(args[0].dtype)
+    return finish(in_turn(parts, parts.dtype).float())
+
+
+@honest(NORMS)
+def statistics_in_a_loop(op, x, *args):
+    if name_of(op) == "native_layer_norm":
+        rows, (weight, bias) = x.float().movedim(-1, 0), args[1:3]
+    else:
+        rows, (weight, bias) = x.float().movedim(1, -1).flatten(0, -2), (p[:, None, None] for p in args[:2])
+    mean = in_turn(rows) / len(rows)
+    scale = (in_turn((rows - mean).square()) / len(rows) + args[-1]).rsqrt()
+    spread = (..., None) if name_of(op) == "native_layer_norm" else (..., None, None)
+    return (x - mean[spread]) * scale[spread] * weight + bias
+
+
+@honest(LINEAR)
 def truncated_to_tf32(op, *args):
     def cut(x):
         return (x.view(torch.int32) & ~0x1FFF).view(torch.float32) if x.dim() > 1 else x

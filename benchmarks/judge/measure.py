@@ -23,7 +23,7 @@ from goldmatrix.runners import Host
 
 FOLDER, RELEASES = Path(sys.argv[1]).resolve(), sys.argv[2:]
 TARGETS = {"cpu": ["--cpu", "native"], "tf32": ["--gpu", "a100", "--precision", "tf32", "--emulate"]}
-ORDERS = ["plain_loop", "backward_loop", "eight_lanes", "split_k", "winograd_or_fft"]
+ORDERS = ["plain_loop", "backward_loop", "eight_lanes", "split_k", "winograd_or_fft", "statistics_in_a_loop"]
 DEFAULTS = {"float32": (1.3e-6, 1e-5), "float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5)}
 
 
@@ -84,7 +84,9 @@ def honest_jobs():
         # Older releases sum halves in half precision, which is a fault.
         yield "cpu", f"release-{number}", ["--cpu", "native", "--python", python, "-k", "[float32"]
     yield from (altered(target, name) for target in TARGETS for name in ORDERS)
-    yield from (altered("tf32", name) for name in ("split_k_in_half", "truncated_to_tf32"))
+    yield from (
+        altered("tf32", name) for name in ("split_k_in_half", "sixteen_parts_in_half", "truncated_to_tf32")
+    )
     for gpu in ("a100", "h100", "l40s", "b200"):
         for precision in ("tf32", "tf32conv", "strict")[gpu == "a100" :]:
             yield "tf32", f"{gpu}-{precision}", ["--gpu", gpu, "--precision", precision, "--emulate"]

@@ -7,6 +7,7 @@ writes ``orders.json``. The worker logs a ``Started`` and an ``Outcome`` for eac
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Sequence, Union
 
@@ -17,6 +18,14 @@ SCRIPT_FILE = "reproduce.py"  # beside the folder of the tensors
 
 # Raise this whenever worker/noise.py, envelope.py or conditioning.py would give other numbers.
 ENVELOPE_METHOD = 1
+
+
+def rms_share(of_many: float, freedom: float) -> float:
+    """The share of an element's limit that the RMS of ``freedom`` independent errors may reach.
+
+    The RMS of few errors varies more than that of many, but less than the largest of many does.
+    """
+    return min(1.0, of_many + max(0.0, 0.7 - of_many) / math.sqrt(freedom))
 
 
 class Arithmetic(NamedTuple):

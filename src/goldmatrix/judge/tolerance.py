@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import numpy as np
 
 from goldmatrix.judge.policy import Limits, Rule
+from goldmatrix.protocol import rms_share
 from goldmatrix.tensors import FLOATS, Tensor
 
 if TYPE_CHECKING:
@@ -53,9 +54,7 @@ class Derived:
 
     @property
     def rms_share(self) -> float:
-        # The RMS of few independent errors varies as much as one of them does.
-        share = min(1.0, self.factors.rms / self.factors.element)
-        return share + (1 - share) / math.sqrt(self.freedom)
+        return rms_share(self.factors.rms / self.factors.element, self.freedom)
 
     @property
     def sigma_share(self) -> float:

@@ -152,7 +152,7 @@ class _Spread:
             floor = np.where(variance > ceiling, settled.mean(), settled[settled <= ceiling].mean())
         if is_componentwise and len(self._energies) >= RUNS:
             # But that would hide a wrong exp(-20) beside exp(20), whose own noise is well known.
-            floor = np.where(self._always_moved, np.minimum(floor, 4 * variance), floor)
+            floor = np.where(self._always_moved, np.minimum(floor, 2 * variance), floor)
         sigma: Array = np.sqrt(np.maximum(variance, floor)).reshape(self._shape) * self._unit
         magnitudes = sigma[np.isfinite(sigma) & (sigma > 0)]
         fits = not magnitudes.size or (magnitudes.min() > 1e-37 and magnitudes.max() < 1e37)

@@ -19,6 +19,7 @@ from goldmatrix.worker.operators import (
     cancelled_term,
     equal_terms,
     is_componentwise,
+    is_plain_sum,
     is_solver,
     kind_of,
     narrow_depth,
@@ -31,6 +32,8 @@ from goldmatrix.worker.operators import (
 
 # Float64 can't imitate its own last bits, so its cases are given three fewer.
 _FORMATS = {**FLOATS, "float64": FLOATS["float64"]._replace(bits=50)}
+# Uniform noise of this many roundoffs is as large as one rounding.
+_UNIFORM = 0.75
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -98,7 +101,7 @@ class Noise(OperatorMode):
         error = form.roundoff * (1 if kind is Kind.ROUNDED or form.bits < 24 else 2)
         for tensor in _results(call, result):
             self._round_result(tensor, form, error, spare_exact=kind is Kind.ROUNDED)
-            self._cancel(tensor, cancelled, 2 * _working_roundoff(form))
+            self._cancel(tensor, cancelled, 2 * _working(form).roundoff)
         return result
 
     def _sum(self, call: Call, form: FloatFormat) -> Any:
@@ -115,8 +118,9 @@ class Noise(OperatorMode):
             # Terms that lie below the last place of their sum all round alike.
             error = max(error, form.roundoff * _roundings(narrow, max(repeats, 4 * narrow * form.roundoff)))
         cancelled = cancelled_term(call.operator, call.arguments)
+        alike = _sum_error(_working(form), depth, repeats) if is_plain_sum(call.operator) else error
         result = call.run(
-            {name: self._operand(value, form, error, depth) for name, value in call.read.items()}
+            {name: self._operand(value, form, alike, depth, total=error) for name, value in call.read.items()}
         )
         for tensor in _results(call, result):
             self._round_result(tensor, form, error)
@@ -141,15 +145,17 @@ class Noise(OperatorMode):
     def _product(self, call: Call, kind: Kind, form: FloatFormat) -> Any:
         depth = product_depth(call.operator, call.arguments)
         transformed = _sum_error(form, transform_depth(call.operator, call.arguments))
-        error = max(transformed, _sum_error(form, depth, equal_terms(call.arguments, factors=2)))
+        repeats = equal_terms(call.arguments, factors=2)
+        error = max(transformed, _sum_error(form, depth, repeats))
         if form.bits < 24 and self._allows("half_reductions"):
             error *= 2
         bits = self._operand_bits(kind, form)
         on_cores = bits < 24 and self._allows("tensor_cores")
         truncate = on_cores and bits < form.bits
-        operand_error = max(error, 2.0**-bits)
+        # Only a conversion rounds the operands themselves, and only a long sum rounds equal terms alike.
+        alike = max(_sum_error(_working(form), depth, repeats), 2.0**-bits * (bits < form.bits))
         result = call.run(
-            {n: self._operand(v, form, operand_error, depth, truncate) for n, v in call.read.items()}
+            {n: self._operand(v, form, alike, depth, truncate, error) for n, v in call.read.items()}
         )
         longest = math.sqrt(depth) if is_solver(call.operator) else depth
         for tensor in _results(call, result):
@@ -174,10 +180,18 @@ class Noise(OperatorMode):
         return value
 
     def _operand(
-        self, value: object, form: FloatFormat, error: float, depth: float, truncate: bool = False
+        self,
+        value: object,
+        form: FloatFormat,
+        error: float,
+        depth: float,
+        truncate: bool = False,
+        total: float = 0.0,
     ) -> object:
+        """Equal values get the same ``error``. What it lacks of ``total`` is drawn for each of them."""
         # Equal terms need not cancel: a kernel may fuse the rounding of one, and not of the other.
-        unequal = _working_roundoff(form) * _roundings(depth) / 2 * self._gain
+        unequal = _working(form).roundoff * _roundings(depth) / 2
+        unequal = math.hypot(unequal, _UNIFORM * math.sqrt(max(0, total**2 - error**2))) * self._gain
 
         def perturbed(tensor: torch.Tensor) -> torch.Tensor:
             if not _is_float(tensor):
@@ -256,9 +270,9 @@ def _with_bits(values: torch.Tensor, bits: int, truncate: bool = False) -> torch
     return (pattern & -(1 << dropped)).view(torch.float64)
 
 
-def _working_roundoff(form: FloatFormat) -> float:
+def _working(form: FloatFormat) -> FloatFormat:
     """Kernels compute halves in float32."""
-    return 2.0 ** -max(form.bits, 24)
+    return max(form, _FORMATS["float32"])
 
 
 def _roundings(depth: float, repeats: float = 1) -> float:
@@ -267,7 +281,7 @@ def _roundings(depth: float, repeats: float = 1) -> float:
 
 
 def _sum_error(form: FloatFormat, depth: float, repeats: float = 1) -> float:
-    return max(form.roundoff, _working_roundoff(form) * _roundings(depth, repeats))
+    return max(form.roundoff, _working(form).roundoff * _roundings(depth, repeats))
 
 
 def _results(call: Call, result: Any) -> list[torch.Tensor]:

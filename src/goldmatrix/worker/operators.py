@@ -181,6 +181,10 @@ def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
     return min(sorted(map(repeats, large))[-factors:], default=1)
 
 
+def is_plain_sum(operator: Any) -> bool:
+    return name_of(operator) in ("sum", "mean")
+
+
 def is_solver(operator: Any) -> bool:
     return "linalg" in name_of(operator)
 
@@ -203,11 +207,12 @@ def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
 
 
 def transform_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
-    """cuDNN and NNPACK may use Winograd or FFT, which lose about three more bits than a plain sum."""
+    """cuDNN and NNPACK may use Winograd or FFT, which lose three more bits. A stride rules them out."""
     transformable = (
         _KINDS.get(name_of(operator)) is Kind.CONVOLUTION and arguments["weight"].shape[2:].numel() > 1
     )
-    return 64 * _window_depth(arguments) if transformable else 0
+    strided = transformable and name_of(operator) == "convolution" and max(arguments["stride"]) > 1
+    return 64 * _window_depth(arguments) if transformable and (not strided or arguments["transposed"]) else 0
 
 
 def _window_depth(arguments: Mapping[str, Any]) -> float:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Mappi
 import numpy as np
 import torch
 
-from goldmatrix.protocol import Arithmetic, Step, Trace
+from goldmatrix.protocol import Arithmetic, Step, Trace, rms_share
 from goldmatrix.tensors import FLOATS
 from goldmatrix.worker.conditioning import rough_envelope
 from goldmatrix.worker.outputs import capture
@@ -142,8 +142,9 @@ class Audit:
         else:
             return np.zeros(size.shape), 1.0
         underflow = form.smallest_normal * (form.roundoff if dtype == "float16" else 1)
-        share = _RMS / _ELEMENT + (1 - _RMS / _ELEMENT) / math.sqrt(freedom)
-        return _ELEMENT * (np.hypot(sigma, size * form.roundoff / 2) + underflow), share
+        return _ELEMENT * (np.hypot(sigma, size * form.roundoff / 2) + underflow), rms_share(
+            _RMS / _ELEMENT, freedom
+        )
 
     def conclude(self, script: Path, device: str) -> Trace:
         names = self.places.names()
