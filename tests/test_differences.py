@@ -61,7 +61,9 @@ def test_a_file_that_cant_be_compared_is_named(workspace):
     (workspace.folder / "cut.npy").write_bytes((workspace.folder / "a.npy").read_bytes()[:500])
     for name in ("empty.safetensors", "empty.npz"):
         workspace.write(name, "")
-    for name in ("objects.npy", "text.npz", "cut.npy", "empty.safetensors", "empty.npz"):
+    whole = (workspace.folder / "a.npy").read_bytes()
+    (workspace.folder / "header.npy").write_bytes(whole.replace(b"}", b"(", 1))
+    for name in ("header.npy", "objects.npy", "text.npz", "cut.npy", "empty.safetensors", "empty.npz"):
         workspace("compare", "a.npy", name).expect(2, f"{name}: can't be read as tensors")
     workspace("compare", "a.npy", "missing.npy").expect(2, "missing.npy doesn't exist")
     workspace("compare", "a.npy", ".").expect(2, "two runs, or two files")

@@ -60,7 +60,7 @@ def test_a_real_fault_in_a_backward_pass_gets_a_script_that_needs_only_torch(wor
 def test_what_no_step_explains_is_told_apart(workspace):
     workspace.suite(PRODUCT)
     workspace("update-golden").expect(0)
-    done = explained(workspace, PLANTED="1.01").expect(0, "a scale: the values are 1.01 times", "None: ")
+    done = explained(workspace, PLANTED="1.01").expect(0, "a scale: the values are 1.01 times", "None, of ")
     done.expect(0, "Its float64 result has moved too", "bits left: aten.mm, at suites/mine.py:")
     workspace("explain", "runs/latest", "product", PLANTED="1.02").expect(0, "not repeatable")
 
@@ -74,3 +74,24 @@ def test_what_no_step_explains_is_told_apart(workspace):
     workspace("explain", "runs/latest", "prodcut").expect(2, "no verdict for 'prodcut'")
     workspace("explain", "runs/latest", "product", "--cell", "a100").expect(2, "no cell named 'a100'")
     workspace("explain", "suites", "product").expect(2, "suites is not a run's folder")
+
+
+def test_no_healthy_step_is_blamed(workspace):
+    workspace.suite("""
+        from torch import nn
+
+        class Masked(nn.Module):
+            def forward(self, x):
+                return x.masked_fill(x < 0, torch.finfo(x.dtype).min)
+
+        @case
+        def healthy(t):
+            fused = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+            layers = [nn.utils.spectral_norm(nn.Linear(8, 8)), fused]
+            with torch.no_grad():
+                x = t.module(nn.Sequential(*layers, Masked(), nn.Softmax(-1)))(t.randn(2, 8, 8))
+            values = torch.linalg.eigh(x + x.mT)[0] + torch.linalg.svd(x)[1]
+            return values + (x / 0).nan_to_num().sign()[:, 0] + (t.dtype == torch.float32)
+    """)
+    done = explained(workspace).expect(0, "goes wrong\n  None, of")
+    assert "Not checked" not in done.text

@@ -41,6 +41,10 @@ def test_a_deep_relu_network_gets_a_tight_limit_that_still_knows_its_reference(w
     assert list(workspace("run", PLANTED="1.008").expect(0).verdicts.values()) == ["close"]
     # The limit that includes the jumps would pass this. And so would a replay that set the reference aside.
     done = workspace("run", PLANTED="1.08", IN_FLOAT64="1.08").expect(1)
+    first, second, third = sorted((workspace.folder / "runs").glob("2*"))
+    workspace("compare", first, second).expect(0, "1 close")
+    for honest in (first, second):
+        workspace("compare", honest, third).expect(1, "a scale: the values are 1.0")
     (case,) = done.cases.values()
     assert [c["against"] for c in case["comparisons"] if c["fault"]] == ["reference"]
 
@@ -59,7 +63,7 @@ def test_a_flip_passes_only_within_rounding_of_its_tie(workspace):
     [
         torch.abs,
         torch.nn.functional.leaky_relu,
-        lambda x: torch.nn.functional.hardtanh(x, -0.5, 0.25),
+        lambda x: torch.nn.functional.hardtanh(x, -0.7, 0.3),
         lambda x: torch.nn.functional.hardswish(x * 8),
         lambda x: x.clamp(min=0.1),
         lambda x: torch.nn.functional.adaptive_max_pool2d(x[None], 20),
@@ -81,3 +85,16 @@ def test_each_kind_of_jump_is_replayed(jump):
     look = replayed(lambda mode: gradient(mode, True), "bfloat16", Arithmetic(), capture(seen.decisions))
     assert look["flips"].data[0] > 0 == look["flips"].data[1]
     assert abs(found - exact).max() > 5 * abs(found - exact - look["shift/output"].values()).max()
+
+
+def test_the_noise_of_masked_rows_excuses_no_wrong_choice_in_the_others():
+    def choices(mode, reference):
+        t = Context("jumps", "float32", "cpu", reference=reference)
+        with mode:
+            scores = t.randn(32, 8) @ t.randn(8, 8) * (1 if reference else -1)
+            return capture((scores + t.tensor([[-2e8]] * 16 + [[0.0]] * 16)).argmax(-1))
+
+    seen = Jumps()
+    choices(Following(seen), False)
+    look = replayed(lambda mode: choices(mode, True), "float32", Arithmetic(), capture(seen.decisions))
+    assert (look["flips"].data[1], look["shift/output"].data[16:].any()) == (16, False)

@@ -141,6 +141,10 @@ def planted():
     return found
 
 
+def is_for_tuning(result):
+    return result.case.partition("::")[2].partition("[")[0] in TUNING
+
+
 def share(results, rule):
     hits = sum(map(rule, results))
     return f"{hits:,} of {len(results):,} ({hits / max(1, len(results)):.1%})"
@@ -178,12 +182,7 @@ for r in [*GOLDENS.values(), *HONEST]:
 PLANTED = [r for r in planted() if times_noise(r) >= 3]
 
 for title, tuning in (("The kinds of case for tuning", True), ("The other kinds", False)):
-    if tuning or not (FOLDER / "tuning-only").exists():
-        chosen = (
-            [r for r in part if (r.case[7:].partition("[")[0] in TUNING) == tuning]
-            for part in (HONEST, PLANTED)
-        )
-        report(title, *chosen)
+    report(title, *([r for r in part if is_for_tuning(r) == tuning] for part in (HONEST, PLANTED)))
 OTHER_BITS = sum(r.verdict != "identical" for r in HONEST)
 print(f"\n{len(HONEST):,} honest results, {OTHER_BITS:,} of them with other bits than their golden")
 print(f"{len(PLANTED):,} faults of {len({r.kind for r in PLANTED})} kinds")

@@ -69,6 +69,7 @@ class Order:
     task: Literal["run", "reference", "record", "replay", "trace"] = "run"
     arithmetics: Sequence[Arithmetic] = ()
     decisions: str = ""  # their digest
+    failed: bool = False  # so a trace must look further if no operator is wrong
 
 
 @dataclass(frozen=True)

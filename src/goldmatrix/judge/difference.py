@@ -30,8 +30,9 @@ def difference(actual: Tensor, expected: Tensor, comparison: Comparison, toleran
                 np.abs(np.where(np.isfinite(wanted), wanted, 0).astype(np.float64)), start
             )
             margins = np.where((errors == 0) | np.isinf(limits), 0.0, errors / limits)
-            w = wanted[finite] / unit
-            e = found[finite] / unit - w
+            ordinary = finite & (np.abs(wanted) <= unit * 2.0**20)  # not a mask's -1e9
+            w = wanted[ordinary] / unit
+            e = found[ordinary] / unit - w
             sums += np.array([len(e), e.sum(), e @ w, w @ w, e @ e])
         past = margins > 1
         inliers.add(margins[~past])

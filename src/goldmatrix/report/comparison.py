@@ -85,7 +85,11 @@ def _show_details(pairs: Sequence[Pair]) -> None:
     for reason, names in list(by_reason.items())[:_MOST_SHOWN]:
         show(f"\n{reason}\n  {some(names)}")
     close = [
-        (c.margin, pair.name, c, d) for pair in pairs if pair.verdict == "close" for c, d in pair.outputs
+        (c.margin, pair.name, c, d)
+        for pair in pairs
+        if pair.verdict == "close"
+        for c, d in pair.outputs
+        if c.margin
     ]
     if close:
         _, name, comparison, difference = max(close, key=lambda item: item[0])
@@ -107,8 +111,8 @@ def _conclude(pairs: Sequence[Pair], *, whole: bool) -> int:
     if "different" in verdicts:
         show("DIFFERENT: past the tolerance", "bold red")
         return 1
-    if "not compared" in verdicts or not (verdicts and whole):
-        show("INCOMPLETE: not all could be compared", "bold yellow")
+    if "not compared" in verdicts or not (verdicts - {"inconclusive"} and whole):
+        show("INCOMPLETE: not all could be compared, or nothing was proved", "bold yellow")
         return 3
     show("AGREE: the same bits" if verdicts == {"identical"} else "AGREE: within the tolerance", "green")
     return 0

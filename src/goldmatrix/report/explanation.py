@@ -105,11 +105,11 @@ def _culprit(found: Explanation, trace: Trace) -> Iterator[str]:
         yield f"Against float64 on the same inputs, {size}. Wrong: {trace.faults:,} of {checked} checked."
         yield from (f"Then: {_step(step)}" for step in later)
     else:
-        yield f"None: {checked} agree with float64 on the same inputs."
+        yield f"None, of {checked} that were checked against float64 on the same inputs."
     if found.float64_moved:
         yield "Its float64 result has moved too: code or weights have changed, or float64 shares the fault."
     if trace.unchecked:
-        yield f"Not checked, for want of a float64 form: {some(trace.unchecked, 5)}."
+        yield f"Not checked, for want of one right answer in float64: {some(trace.unchecked, 5)}."
     if trace.level == "module" and not found.cell.fingerprint["dispatch_modes"]:
         yield "Before torch 2.0, only the forward pass of modules can be checked."
 

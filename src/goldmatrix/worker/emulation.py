@@ -11,6 +11,7 @@ from torch import Tensor
 from goldmatrix.emulate import tensor_cores
 from goldmatrix.worker.modes import Call, OperatorMode
 from goldmatrix.worker.operators import name_of
+from goldmatrix.worker.switches import allows_tf32
 
 # Each product, with the names of its two factors.
 _FACTORS = {
@@ -35,14 +36,14 @@ class TensorCores(OperatorMode):
         name = name_of(call.operator)
         if name in _FACTORS:
             method, switch = self._product, "matmul"
-        elif name in ("convolution", "convolution_backward") and not _is_depthwise(call):
+        elif name in ("convolution", "_convolution", "convolution_backward") and not _is_depthwise(call):
             method, switch = self._convolution, "convolution"
         elif name in (_ATTENTION, f"{_ATTENTION}_backward"):
             method, switch = self._attention, "matmul"
         else:
             return call.run()
         self._format = _FORMATS.get(next(iter(call.arguments.values())).dtype, "")
-        allowed = self._format != "tf32" or _allows_tf32(switch)
+        allowed = self._format != "tf32" or allows_tf32(switch)
         if not (allowed and self._format in tensor_cores.formats_of(self._gpu) and _is_plain(call)):
             return call.run()
         # An in-place product overwrites its addend.
@@ -79,7 +80,7 @@ class TensorCores(OperatorMode):
         def scattered(small: Tensor, large: Sequence[int]) -> Tensor:
             return windows.folded(self._matmul(windows.grouped(small), weight), large, small.shape)
 
-        if name == "convolution":
+        if name != "convolution_backward":
             shape = windows.result_shape(x.shape)
             y = scattered(x, shape) if transposed else gathered(x, shape)
             return [y if given["bias"] is None else y + given["bias"].view(-1, *[1] * (x.dim() - 2))]
@@ -171,12 +172,3 @@ def _is_plain(call: Call) -> bool:
 def _is_depthwise(call: Call) -> bool:
     """Its kernels use no tensor cores."""
     return bool(call.arguments["groups"] > 1 and call.arguments["weight"].shape[1] == 1)
-
-
-def _allows_tf32(switch: str) -> bool:
-    backends: Any = torch.backends
-    # Once a case has set the newer switches, reading the older ones raises.
-    if hasattr(backends.cudnn, "conv"):
-        owner = backends.cuda.matmul if switch == "matmul" else backends.cudnn.conv
-        return bool(owner.fp32_precision == "tf32")
-    return bool((backends.cuda.matmul if switch == "matmul" else backends.cudnn).allow_tf32)

@@ -122,7 +122,7 @@ class Executor:
             self._folder.with_name(SCRIPT_FILE),
             "cuda" if self._switches.emulated else self._device,
         )
-        return trace(run, case.dtype, Arithmetic(*order.arithmetics[0]), script, device)
+        return trace(run, case.dtype, Arithmetic(*order.arithmetics[0]), script, device, order.failed)
 
     def _evaluate(
         self,

@@ -53,7 +53,8 @@ class Jumps:
         for kink in _KINKS.get(name, ()):
             at = call.arguments.get(kink) if isinstance(kink, str) else kink
             if isinstance(at, (int, float)) and 0 not in x.stride():
-                self._cross(x, at)
+                # Its kernels compare halves in float32. The others round the kink to the half dtype.
+                self._cross(x, at, x.float() if name == "hardtanh" and x.element_size() < 4 else x)
         result = run()
         if pool := _POOL.fullmatch(name):
             rank = int(pool[1])
@@ -67,9 +68,9 @@ class Jumps:
             self._select(x.flatten() if dim is None or not x.dim() else x, dim or 0, *results)
         return result
 
-    def _cross(self, x: Tensor, kink: float) -> None:
+    def _cross(self, x: Tensor, kink: float, compared: Tensor) -> None:
         """The backward pass reads the operand again, so the operand itself is put on the imposed side."""
-        own = (x - kink).sign().nan_to_num().to(torch.int8)
+        own = (compared - kink).sign().nan_to_num().to(torch.int8)
         sides = self._decide(own, lambda *_: x - kink)
         if sides is not None:
             step = max(1e-30, torch.finfo(x.dtype).tiny, abs(kink) * torch.finfo(x.dtype).eps)
@@ -112,7 +113,10 @@ class Jumps:
         kept = []
         for own, imposed, gaps, moves in zip(self.decisions, self._imposed, self._gaps, self._moves):
             variance = torch.stack(moves or [gaps * 0]).square().mean(0)
-            within = gaps.abs() < deviations * variance.clamp_min(variance.nanmean()).sqrt()
+            # So few runs can miss the noise of one gap. The mean would lend it that of a mask's -1e9.
+            known = variance[variance > 0]
+            floor = known.kthvalue(1 + len(known) // 10).values if len(known) else 0.0
+            within = gaps.abs() < deviations * variance.clamp_min(floor).sqrt()
             flipped = own != imposed
             kept.append(own.masked_scatter(flipped, torch.where(within, imposed[flipped], own[flipped])))
         return kept

@@ -79,7 +79,11 @@ class Noise(OperatorMode):
 
     def _noisy(self, call: Call, kind: Kind, operands: list[torch.Tensor]) -> Any:
         # Float64 stands for the case's dtype. Any other is what the case asked for.
-        asked = call.arguments["self"].dtype if "src" in call.read else call.arguments.get("dtype")
+        asked = (
+            call.arguments["self"].dtype
+            if {"self", "src"} <= call.arguments.keys()
+            else call.arguments.get("dtype")
+        )
         dtypes = [asked] if asked else [t.dtype for t in operands if t.dim()] or [t.dtype for t in operands]
         stand_ins = (torch.float64, torch.complex128)
         form = min(self.format if d in stand_ins else _format_of(d) for d in dtypes or [torch.float32])

@@ -129,6 +129,8 @@ def cancelled_term(operator: Any, arguments: Mapping[str, Any]) -> torch.Tensor 
 
 def narrow_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
     """How many terms are added in a half dtype itself: scatters add straight into their result."""
+    if re.match("nll_loss.*_forward", name_of(operator)) and arguments["reduction"]:
+        return float(min(arguments["target"].numel(), 16))  # the CPU adds them in a cascade of sixteens
     index = arguments.get("index", arguments.get("indices"))
     if not re.search("^index_add|^scatter|index_put|embedding_(dense_|bag_.*)backward", name_of(operator)):
         return 1

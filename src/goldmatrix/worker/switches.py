@@ -77,6 +77,16 @@ def _features(device: str, emulated: str) -> tuple[bool, bool]:
     return from_ampere, from_ampere
 
 
+def allows_tf32(switch: str) -> bool:
+    """``switch`` is matmul or convolution."""
+    backends: Any = torch.backends
+    # Once a case has set the newer switches, reading the older ones raises.
+    if hasattr(backends.cudnn, "conv"):
+        owner = backends.cuda.matmul if switch == "matmul" else backends.cudnn.conv
+        return bool(owner.fp32_precision == "tf32")
+    return bool((backends.cuda.matmul if switch == "matmul" else backends.cudnn).allow_tf32)
+
+
 class Switches:
     """Make it before a suite is imported, since it takes today's settings as torch's own."""
 

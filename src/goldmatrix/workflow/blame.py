@@ -10,13 +10,13 @@ from goldmatrix.results import Blame, CellResult
 
 Point = dict[str, str]
 
-_FAILS, _PASSES = ("failed", "error"), ("identical", "close", "new")
+_FAILS, _PASSES = ("failed", "error", "known"), ("identical", "close", "new")
 _LIBRARIES = ("cuda", "cudnn", "nccl")
 
 
 def blame(cells: Sequence[CellResult], tables: Tables) -> list[Blame]:
     """Cases that fail in the same cells, and pass in the same cells, share one."""
-    failed = dict.fromkeys(case.id for cell in cells for case in cell.cases if case.verdict in _FAILS)
+    failed = dict.fromkeys(case.id for cell in cells for case in cell.cases if case.verdict in _FAILS[:2])
     sides: dict[str, tuple[list[int], list[int]]] = {case_id: ([], []) for case_id in failed}
     for number, cell in enumerate(cells):
         for case in cell.cases:

@@ -1,8 +1,6 @@
 """Sets two tensor files against each other. They come with no envelope, so a fixed rule judges them."""
 
 import math
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +79,7 @@ def _read(path: Path) -> dict[str, Tensor]:
             return {_UNNAMED: _tensor(loaded)}
         with loaded:
             return {name: _tensor(np.asarray(loaded[name])) for name in loaded.files}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # NumPy passes on whatever its parsers and zipfile raise
         raise UsageError(
             f"{path}: can't be read as tensors: {error}. Save it again, with one of: {', '.join(DTYPES)}."
         ) from None

@@ -1,11 +1,16 @@
 """Sets the outputs of two runs against each other."""
 
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from goldmatrix.errors import UsageError
 from goldmatrix.report import CellPair, Pair, wording
-from goldmatrix.results import TENSORS_FOLDER, CaseResult, CellResult
+from goldmatrix.results import TENSORS_FOLDER, CaseResult, CellResult, Produced
 from goldmatrix.store import Locks
+from goldmatrix.tensors import Tensor
 from goldmatrix.workflow import run_folder
 from goldmatrix.workflow.evidence import Examiner, changes, stack_of
 from goldmatrix.workflow.project import Project
@@ -77,23 +82,42 @@ def _compare(name: str, cases: list[CaseResult | None], examiners: list[Examiner
         return Pair(name, "not compared", "it got other inputs, so it was edited between the runs")
     if a.produced.digest == b.produced.digest:
         return Pair(name, "identical")
-    sides = list(zip(examiners, (a.produced, b.produced), strict=True))
+    return _compare_outputs(name, list(zip(examiners, (a.produced, b.produced), strict=True)))
+
+
+def _compare_outputs(name: str, sides: list[tuple[Examiner, Produced]]) -> Pair:
     # Each may round as its own hardware does, so the coarser arithmetic sets the limits.
     coarsest = sorted(sides, key=lambda side: (*side[0].arithmetic[:2], not side[0].arithmetic.tensor_cores))
     judges = [coarsest[0][0].judge_for(name, produced, examiner) for examiner, produced in coarsest]
     judge = next((judge for judge in judges if judge.envelope), judges[0])
+    if "jumps" in judge.envelope:
+        # A golden's flips are not known, but it has passed the stored reference. So the other side must.
+        others = [
+            (examiner, produced) for examiner, produced in sides if not examiner.is_settled(name, produced)
+        ]
+        if len(others) < 2:
+            found = [
+                output for examiner, produced in others for output in examiner.differences(name, produced)
+            ]
+            return Pair.of(name, found)
+        looks = [examiner.load(p.second_look.envelope) if p.second_look else {} for examiner, p in sides]
+        tight = looks[sides.index(coarsest[0])] or judge.envelope
+        judge = dataclasses.replace(judge, envelope={**tight, **_shifts_between(*looks)})
     first, second = (examiner.load(produced.digest) for examiner, produced in sides)
-    comparisons = judge.compare(second, first, "golden")
-    pair = Pair.of(name, [(c, judge.difference(second, first, c)) for c in comparisons])
-    by_reference = all(
-        ("reference" in case.evidence and case.verdict in ("close", "new")) or case.verdict == "identical"
-        for case in (a, b)
+    return Pair.of(
+        name, [(c, judge.difference(second, first, c)) for c in judge.compare(second, first, "golden")]
     )
-    if (
-        pair.verdict != "close"
-        and "jumps" in judge.envelope
-        and by_reference
-        and a.produced.source == b.produced.source
-    ):
-        return Pair(name, "close", "each agrees with the reference, given its own flips")
-    return pair
+
+
+def _shifts_between(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What takes the flips of the first run out of its outputs, and puts those of the second in."""
+    shifts = {}
+    for key, shift in {**first, **second}.items():
+        if key.startswith("shift/"):
+            zeros = np.zeros_like(shift.data)
+            a, b = (
+                look[key].data if key in look and look[key].data.shape == zeros.shape else zeros
+                for look in (first, second)
+            )
+            shifts[key] = Tensor.from_values(b - a, shift.dtype)
+    return shifts

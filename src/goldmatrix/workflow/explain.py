@@ -103,7 +103,9 @@ class _Rerun:
 
     def carry_out(self, produced: Produced) -> None:
         explanation, examiner = self._explanation, self._examiner
-        outcome = self._order(Order(self._case.id, self._seconds, "trace", [examiner.arithmetic]))
+        outcome = self._order(
+            Order(self._case.id, self._seconds, "trace", [examiner.arithmetic], failed=explanation.failed)
+        )
         if outcome.inputs != produced.inputs:
             raise UnavailableError("the case now draws other inputs than in the run. Run it again")
         if outcome.digest != produced.digest:

@@ -20,6 +20,7 @@ def trace(
     arithmetic: Arithmetic,
     script: Path,
     device: str,
+    failed: bool,
 ) -> Trace:
     """``run`` runs the case inside a context. A script for the step that matters most goes to ``script``."""
     audits = []
@@ -30,7 +31,7 @@ def trace(
             run(audit.places, CheckingOperators(audit))
         audits.append(audit)
     # A module can be wrong though each of its operators is right, if it takes another path in float64.
-    if not (audits and audits[0].wrong):
+    if not audits or (failed and not audits[0].wrong):
         with Audit("module", dtype, arithmetic) as audit:
             run(audit.places, audit.places.followed(CheckingModules(audit)))
         audits.append(audit)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Sequence
@@ -34,6 +35,7 @@ class Subject(NamedTuple):
     place: Place
     inputs: Sequence[torch.Tensor]
     outputs: Sequence[torch.Tensor]
+    defined: Sequence[int]  # the outputs that have one right answer
     repeat: Callable[[Widen], Sequence[torch.Tensor]]  # on inputs that went through its argument
     script: Callable[[], Script]
     dtype: str = "float64"  # one that it works in, besides those of its tensors
@@ -67,9 +69,13 @@ class Audit:
         self._thread.shutdown()
 
     def check(self, subject: Subject) -> None:
+        if not subject.defined:
+            self._unchecked[subject.name] = None
+            return
         try:
             self._thread.submit(self._check, subject).result()
-        except Exception:  # it has no float64 form on the CPU
+        except Exception:  # as a rule, it has no float64 form on the CPU
+            traceback.print_exc()
             self._unchecked[subject.name] = None
 
     def _check(self, subject: Subject) -> None:
@@ -96,9 +102,12 @@ class Audit:
         actual, expected = capture(list(subject.outputs)), evaluate(contextlib.nullcontext())
         envelope: Tensors = {}
         for name, tensor in actual.items():
-            # Of tied values, any index is right.
-            if tensor.data.shape != expected[name].data.shape or (dtypes and tensor.dtype not in FLOATS):
+            if int(name) not in subject.defined:
                 continue
+            if tensor.data.shape != expected[name].data.shape:
+                if name == "0":
+                    raise ValueError(f"{subject.name} gives another shape in float64")
+                continue  # a workspace, or statistics that only one kernel keeps
             found, wanted = tensor.values(), expected[name].values()
             errors = _errors(found, wanted, tensor.dtype)
             if not errors.any():
@@ -175,7 +184,9 @@ def _errors(found: Array, wanted: Array, dtype: str) -> Array:
     if dtype not in FLOATS:
         return np.asarray(found != wanted, np.float64)
     with np.errstate(all="ignore"):
-        overflows = (np.abs(wanted) > FLOATS[dtype].largest) & (found == wanted * np.inf)
+        # A mask may be the dtype's own largest value.
+        largest = FLOATS[dtype].largest
+        overflows = (np.abs(wanted) > largest) & (found * np.sign(wanted) >= largest)
         same = (found == wanted) | (np.isnan(found) & np.isnan(wanted)) | overflows
         return np.where(same, 0, np.nan_to_num(np.abs(found - wanted), nan=np.inf, posinf=np.inf))
 
@@ -184,6 +195,12 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
     """A contiguous copy on the CPU, since layout bugs are wrong in float64 too."""
     dtype = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else x.dtype
     return torch.empty(x.shape, dtype=dtype).copy_(x.detach())
+
+
+def without_indices(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[int]:
+    """Integers that come from floats may differ by a tie, or by the rounding of a threshold."""
+    exact = not any(x.is_floating_point() or x.is_complex() for x in inputs)
+    return [n for n, y in enumerate(outputs) if exact or y.is_floating_point() or y.is_complex()]
 
 
 def mapped(change: Callable[[torch.Tensor], object], value: Any) -> Any:

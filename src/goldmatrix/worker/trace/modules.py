@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from goldmatrix.worker.trace.audit import Audit, Subject, Widen, leaves, mapped
+from goldmatrix.worker.trace.audit import Audit, Subject, Widen, leaves, mapped, without_indices
 from goldmatrix.worker.trace.script import Script
 
 
@@ -20,20 +20,29 @@ class CheckingModules:
 
     def __call__(self, plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         given = mapped(lambda x: x.detach().clone(), (args, kwargs))
+        buffers = {id(buffer): buffer.clone() for buffer in module.buffers()}  # the call may move them
         result = plain(module, *args, **kwargs)
 
         def repeat(widen: Widen) -> list[Tensor]:
             wide_args, wide_kwargs = mapped(widen, given)
-            with _with_weights(module, widen):
+            with _with_weights(module, lambda x: widen(buffers.get(id(x), x))):
                 return leaves(module(*wide_args, **wide_kwargs))
 
         # Any other object, such as a cache, could be changed by a second call.
         if leaves(result) and _holds_only_values(given) and not self._audit.wrong:
-            name, place = type(module).__name__, self._audit.places.here()
-            subject = Subject(
-                name, place, leaves(given), leaves(result), repeat, lambda: _script(module, given)
+            name, place, inputs, outputs = (
+                type(module).__name__,
+                self._audit.places.here(),
+                leaves(given),
+                leaves(result),
             )
-            self._audit.check(subject._replace(dtype="bfloat16" if _under_autocast() else self._audit.dtype))
+            defined, dtype = (
+                without_indices(inputs, outputs),
+                "bfloat16" if _under_autocast() else self._audit.dtype,
+            )
+            self._audit.check(
+                Subject(name, place, inputs, outputs, defined, repeat, lambda: _script(module, given), dtype)
+            )
         return result
 
 

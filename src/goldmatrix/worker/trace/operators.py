@@ -10,12 +10,33 @@ from torch import Tensor
 
 from goldmatrix.worker.modes import Call, OperatorMode
 from goldmatrix.worker.operators import name_of
-from goldmatrix.worker.trace.audit import Audit, Subject, Widen, leaves, mapped
+from goldmatrix.worker.trace.audit import Audit, Subject, Widen, leaves, mapped, without_indices
 from goldmatrix.worker.trace.places import Place
 from goldmatrix.worker.trace.script import Script, literal
 
 _UNDEFINED = re.compile("empty|^resize|^set$|^record_stream")
 _ATTENTION = re.compile("_scaled_dot_product_(flash|efficient|cudnn)_attention")
+# The outputs that have one right answer, where a factor's sign, order or pivots are free.
+_DEFINED: dict[str, list[int]] = {
+    **{
+        name: [0]
+        for name in ("argmax", "argmin", "_linalg_det", "_linalg_eigh", "_linalg_solve_ex", "linalg_lstsq")
+    },
+    **{
+        name: []
+        for name in (
+            "geqrf",
+            "_linalg_eigvals",
+            "linalg_eig",
+            "linalg_ldl_factor_ex",
+            "linalg_lu",
+            "linalg_lu_factor_ex",
+            "linalg_qr",
+        )
+    },
+    "_linalg_slogdet": [0, 1],
+    "_linalg_svd": [1],
+}
 
 
 class CheckingOperators(OperatorMode):
@@ -41,10 +62,13 @@ class CheckingOperators(OperatorMode):
         outputs = leaves([result, *call.written.values()])
         if _ATTENTION.match(name):
             outputs = outputs[: 3 if name.endswith("backward") else 1]
-        if outputs and leaves(given):
+        inputs = leaves(given)
+        defined = _DEFINED.get(name, without_indices(inputs, outputs))
+        # Comparisons and casts to integers are too many to list as unchecked.
+        if inputs and (defined or name in _DEFINED):
             title = f"{call.operator.namespace}.{call.operator.overloadpacket.__name__}"
             self._audit.check(
-                Subject(title, place, leaves(given), outputs, repeat, lambda: _script(call, given))
+                Subject(title, place, inputs, outputs, defined, repeat, lambda: _script(call, given))
             )
         return result
 

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Sequence
 import numpy as np
 import torch
 
+from goldmatrix.worker.switches import allows_tf32
+
 if TYPE_CHECKING:
     from goldmatrix.tensors import Array
 
@@ -92,8 +94,8 @@ class Script:
         ]
         self._switches = {
             "threads": torch.get_num_threads(),
-            "matmul_tf32": torch.backends.cuda.matmul.allow_tf32,
-            "cudnn_tf32": torch.backends.cudnn.allow_tf32,
+            "matmul_tf32": allows_tf32("matmul"),
+            "cudnn_tf32": allows_tf32("convolution"),
         }
         # Saved at once, since the case goes on to change them.
         self._file = io.BytesIO()
