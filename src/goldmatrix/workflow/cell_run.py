@@ -23,12 +23,13 @@ from goldmatrix.results import (
 from goldmatrix.runners import Supervisor, carry_out, contradictions, share_out
 from goldmatrix.runtimes import Runtime
 from goldmatrix.store import Locks
-from goldmatrix.workflow.evidence import Examiner, is_current, stack_of
+from goldmatrix.workflow.evidence import Examiner, is_current
 from goldmatrix.workflow.excuses import Excuses
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.second_look import look_again
 from goldmatrix.workflow.selection import Assignment
+from goldmatrix.workflow.stacks import stack_of
 
 _EMULATION_SLOWDOWN = 30
 

@@ -12,9 +12,10 @@ from goldmatrix.results import TENSORS_FOLDER, CaseResult, CellResult, Produced
 from goldmatrix.store import Locks
 from goldmatrix.tensors import Tensor
 from goldmatrix.workflow import run_folder
-from goldmatrix.workflow.evidence import Examiner, changes, stack_of
+from goldmatrix.workflow.evidence import Examiner
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
+from goldmatrix.workflow.stacks import changes, stack_of
 
 
 def compare_runs(a: Path, b: Path, request: Request) -> tuple[list[CellPair], list[str]]:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from goldmatrix import tensors
 from goldmatrix.cell import Target, numbers
@@ -15,20 +15,9 @@ from goldmatrix.results import CaseResult, CellResult, Comparison, Difference, E
 from goldmatrix.store import Golden, Locks, Reference, Stored, read_loose
 from goldmatrix.tensors import Tensor
 from goldmatrix.workflow.project import Project
-
-# The parts of a fingerprint that can move bits. A lock keeps them.
-_STACK = ("torch", "torch_commit", "threads")
-_STACK_OF = {"cpu": ("cpu", "blas", "onednn"), "cuda": ("gpu", "driver", "cuda", "rocm", "cudnn", "nccl")}
-_IMPLIED_BY_TARGET = ("ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
+from goldmatrix.workflow.stacks import changes, stack_of
 
 Place = TypeVar("Place", bound=Stored | str)
-
-
-def stack_of(fingerprint: Mapping[str, Any], *, whole: bool = False) -> dict[str, str]:
-    """``whole`` adds what the stacks of one target have in common."""
-    keys = ("architecture", "precision") * whole + (*_STACK, *_STACK_OF[fingerprint["device"]])
-    variables = {k: v for k, v in fingerprint["environment"].items() if k not in _IMPLIED_BY_TARGET}
-    return {key: str(fingerprint[key]) for key in keys if fingerprint.get(key)} | variables
 
 
 def is_current(entry: Golden | Reference | None, produced: Produced) -> bool:
@@ -273,14 +262,6 @@ def _envelope(arithmetic: Arithmetic, stored: Reference | None, produced: Produc
     return envelope_among(
         {**fresh, **kept} if is_current(stored, produced) else {**kept, **fresh}, arithmetic
     )
-
-
-def changes(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    pairs = {key: (then.get(key, ""), now.get(key, "")) for key in {**then, **now}}
-    changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
-    if "torch" in changed:
-        changed.pop("torch_commit", None)
-    return changed
 
 
 def _with_other_inputs(result: CaseResult, produced: Produced, entry: Golden | Reference) -> CaseResult:

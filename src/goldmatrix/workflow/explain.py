@@ -13,10 +13,11 @@ from goldmatrix.runners import share_out
 from goldmatrix.store import Locks, read_loose
 from goldmatrix.tensors import Tensor, path_in
 from goldmatrix.workflow import run_folder
-from goldmatrix.workflow.evidence import Examiner, changes, stack_of
+from goldmatrix.workflow.evidence import Examiner
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.selection import select
+from goldmatrix.workflow.stacks import changes, stack_of
 
 # The cell that is explained is the first with the earliest of these.
 _INTEREST = ("failed", "known", "stale", "error", "inconclusive", "close", "new", "identical", "skipped")
