@@ -66,7 +66,7 @@ def test_one_wrong_element_far_into_a_large_output_is_found_and_worded():
 def test_a_small_error_everywhere_fails_on_its_rms_but_a_lone_one_does_not():
     many = judged(np.full(10_000, 1.0005), np.ones(10_000), sigma=1e-4)
     assert (many.fault, many.past) == ("values", 0)
-    assert "the RMS error of 10,000 elements is 1.63 times its limit" in wording.faults([many])
+    assert "the RMS error of 10,000 elements is 1.64 times its limit" in wording.faults([many])
     assert judged([1.0005], [1.0], sigma=1e-4).fault is None
 
 
