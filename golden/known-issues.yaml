@@ -61,7 +61,7 @@ issues:
   - case: ["ops::matmul_folded[*,out=transposed]", "ops::matmul_folded[*,out=sliced]"]
     kind: raised
     message: must match the size of tensor b
-    cell: {torch: 2.13}
+    cell: {torch: [2.11, 2.13]}
     reason: matmul of a batch and a matrix raises if out= is not contiguous
     reproducer: |
       import torch
@@ -168,7 +168,7 @@ issues:
   - case: models::encoder_layer_inference[*,mask=additive]
     output: fused
     kind: [values, nonfinite]
-    cell: {torch: 2.13}
+    cell: {torch: [2.11, 2.13]}
     reason: the fused path of TransformerEncoderLayer takes an additive mask for a boolean one (pytorch 118628)
     reproducer: |
       import torch; layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
