@@ -24,7 +24,8 @@ def install(session: nox.Session, *, dev: bool = False) -> Path:
     if python.exists() and stamp.exists() and stamp.read_text() == wanted:
         return python.parent
     session.run(sys.executable, "-m", "venv", "--clear", home)
-    session.run(python, "-m", "pip", "install", "-e", ".", "-r" if dev else "-c", LOCK, silent=True)
+    locked = ["-r" if dev else "-c", str(LOCK)]
+    session.run(python, "-m", "pip", "install", "--no-compile", "-e", ".", *locked, silent=True)
     if dev:
         session.run(python, "tests/support/install_torch.py")
     stamp.write_text(wanted)
