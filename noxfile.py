@@ -39,7 +39,7 @@ def goldmatrix(session: nox.Session, command: str) -> None:
 
 
 def pytest(session: nox.Session, *selection: str) -> None:
-    in_parallel = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
+    in_parallel = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", "--no-loadscope-reorder"]
     session.run(install(session, dev=True) / "pytest", *in_parallel, *selection, *session.posargs)
 
 
