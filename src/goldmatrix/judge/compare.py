@@ -1,7 +1,8 @@
 """Sets one output against what is expected of it, a chunk at a time."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,26 @@ def mismatch(name: str, actual: Tensor, expected: Tensor, against: Evidence) -> 
     return None
 
 
+class Chunk(NamedTuple):
+    start: int
+    found: "Array"
+    wanted: "Array"
+    size: "Array"  # of each wanted value; zero if it is not finite
+    limits: "Array"
+    margins: "Array"
+
+
+def chunks(actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Iterator[Chunk]:
+    for start in range(0, actual.data.size, CHUNK):
+        found, wanted = actual.values(start, start + CHUNK), expected.values(start, start + CHUNK)
+        with np.errstate(all="ignore"):
+            size = np.abs(np.where(np.isfinite(wanted), wanted, 0).astype(np.float64))
+            limits = tolerance.limits(size, start)
+            errors = _errors(found, wanted, actual.dtype)
+            margins = np.where((errors == 0) | ~np.isfinite(limits), 0.0, errors / limits)
+        yield Chunk(start, found, wanted, size, limits, margins)
+
+
 def compare(
     name: str, actual: Tensor, expected: Tensor, against: Evidence, tolerance: Tolerance, weakest: float
 ) -> Comparison:
@@ -33,14 +54,9 @@ def compare(
     margins, sizes, limit_sizes, leverages = Rms(), Rms(), Rms(), Rms()
     largest_leverage = 0.0
     unbounded = misplaced = 0
-    for start in range(0, actual.data.size, CHUNK):
-        found, wanted = actual.values(start, start + CHUNK), expected.values(start, start + CHUNK)
+    for start, found, wanted, size, limits, margin in chunks(actual, expected, tolerance):
+        bounded = np.isfinite(limits)
         with np.errstate(all="ignore"):
-            size = np.abs(np.where(np.isfinite(wanted), wanted, 0).astype(np.float64))
-            limits = tolerance.limits(size, start)
-            errors = errors_of(found, wanted, actual.dtype)
-            bounded = np.isfinite(limits)
-            margin = np.where((errors == 0) | ~bounded, 0.0, errors / limits)
             leverage = np.where(size == 0, 0.0, size / limits)[bounded]  # the margin of an error of 100%
         past = margin > 1
         result.past += int(past.sum())
@@ -80,7 +96,7 @@ def _negligible(dtype: str) -> float:
     return FLOATS[dtype].smallest_normal * (32 * FLOATS[dtype].roundoff if dtype == "float16" else 2)
 
 
-def errors_of(found: "Array", wanted: "Array", dtype: str) -> "Array":
+def _errors(found: "Array", wanted: "Array", dtype: str) -> "Array":
     """Absolute errors: zero where NaN or infinity is in its right place, infinite where it is not."""
     if dtype not in FLOATS:
         # Integers past 2^53 can differ and still be equal as floats.

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from goldmatrix.judge.compare import errors_of
-from goldmatrix.judge.tolerance import CHUNK, Rms, Tolerance, rms_of
+from goldmatrix.judge.compare import chunks
+from goldmatrix.judge.tolerance import Rms, Tolerance, rms_of
 from goldmatrix.results import Comparison, Difference
 from goldmatrix.tensors import FLOATS, Tensor
 
@@ -21,15 +21,9 @@ def difference(actual: Tensor, expected: Tensor, comparison: Comparison, toleran
     sums, inliers = np.zeros(5), Rms()
     first, last = np.array(actual.data.shape), np.full(actual.data.ndim, -1)
     misplaced = 0
-    for start in range(0, actual.data.size, CHUNK):
-        found, wanted = actual.values(start, start + CHUNK), expected.values(start, start + CHUNK)
+    for start, found, wanted, _, _, margins in chunks(actual, expected, tolerance):
         with np.errstate(all="ignore"):
             finite = np.isfinite(found) & np.isfinite(wanted)
-            errors = errors_of(found, wanted, actual.dtype)
-            limits = tolerance.limits(
-                np.abs(np.where(np.isfinite(wanted), wanted, 0).astype(np.float64)), start
-            )
-            margins = np.where((errors == 0) | np.isinf(limits), 0.0, errors / limits)
             ordinary = finite & (np.abs(wanted) <= unit * 2.0**20)  # not a mask's -1e9
             w = wanted[ordinary] / unit
             e = found[ordinary] / unit - w
