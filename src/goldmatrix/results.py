@@ -14,6 +14,7 @@ FILE_NAME = "results.json"
 TENSORS_FOLDER = "tensors"
 
 Verdict = Literal["identical", "close", "new", "inconclusive", "stale", "failed", "known", "error", "skipped"]
+AGREEING = ("identical", "close", "new")  # the verdicts that find nothing wrong and nothing vague
 Evidence = Literal["golden", "reference", "invariants"]
 Fault = Literal["values", "nonfinite", "shape", "dtype", "missing", "extra"]
 

@@ -6,26 +6,26 @@ from collections.abc import Iterator, Sequence
 
 from goldmatrix.cell import AXES
 from goldmatrix.matrix import Tables, can_exist
-from goldmatrix.results import Blame, CellResult
+from goldmatrix.results import AGREEING, Blame, CellResult
 
 Point = dict[str, str]
 
-_FAILS, _PASSES = ("failed", "error", "known"), ("identical", "close", "new")
+_FAILING = ("failed", "error")
 _LIBRARIES = ("cuda", "cudnn", "nccl")
 
 
 def blame(cells: Sequence[CellResult], tables: Tables) -> list[Blame]:
     """Cases that fail in the same cells, and pass in the same cells, share one."""
-    failed = dict.fromkeys(case.id for cell in cells for case in cell.cases if case.verdict in _FAILS[:2])
+    failed = dict.fromkeys(case.id for cell in cells for case in cell.cases if case.verdict in _FAILING)
     sides: dict[str, tuple[list[int], list[int]]] = {case_id: ([], []) for case_id in failed}
     for number, cell in enumerate(cells):
         for case in cell.cases:
-            if (
-                case.id in sides
-                and case.verdict in _FAILS + _PASSES
-                and (case.evidence or case.verdict in _FAILS)
-            ):
-                sides[case.id][case.verdict in _PASSES].append(number)
+            if case.id not in sides:
+                continue
+            if case.verdict in (*_FAILING, "known"):
+                sides[case.id][0].append(number)
+            elif case.verdict in AGREEING and case.evidence:
+                sides[case.id][1].append(number)
     groups = defaultdict(list)
     for case_id, (failing, passing) in sides.items():
         if passing:

@@ -8,7 +8,7 @@ from pathlib import Path
 from goldmatrix.errors import UnavailableError, UsageError, suggest
 from goldmatrix.protocol import SCRIPT_FILE, Order, Outcome, Ready, Trace
 from goldmatrix.report import Explanation, Progress, wording
-from goldmatrix.results import TENSORS_FOLDER, CaseResult, CellResult, Produced, Results
+from goldmatrix.results import AGREEING, TENSORS_FOLDER, CaseResult, CellResult, Produced, Results
 from goldmatrix.runners import share_out
 from goldmatrix.store import Locks, read_loose
 from goldmatrix.tensors import Tensor, path_in
@@ -45,14 +45,14 @@ def explain(run: Path, name: str, given: Request) -> Explanation:
 def _find(results: Results, name: str, given: Request) -> tuple[CellResult, CaseResult]:
     cells = run_folder.chosen_cells(given.cell, results)
     ids = list(dict.fromkeys(case.id for cell in cells for case in cell.cases))
-    matching = [name] if name in ids else [i for i in ids if name.strip().lower() in i.lower()]
-    pairs = [(cell, case) for cell in cells for case in cell.cases if case.id in set(matching)]
+    matching = dict.fromkeys([name] if name in ids else [i for i in ids if name.strip().lower() in i.lower()])
+    pairs = [(cell, case) for cell in cells for case in cell.cases if case.id in matching]
     if not pairs:
         raise UsageError(f"the run has no verdict for '{name}'. {suggest(name, ids[:2000]) if ids else ''}")
     failing = list(dict.fromkeys(case.id for _, case in pairs if results.gates.fail(case)))
     if len(matching) > 1 and len(failing) != 1:
         raise UsageError(
-            f"'{name}' is part of several ids. Name one: {wording.some(failing or matching, 5)}."
+            f"'{name}' is part of several ids. Name one: {wording.some(failing or list(matching), 5)}."
         )
     return min(pairs, key=lambda pair: (not results.gates.fail(pair[1]), _INTEREST.index(pair[1].verdict)))
 
@@ -70,9 +70,9 @@ def _changes(
     passing = {
         f"{other.id}, which passes": changes(*(stack_of(c.fingerprint, whole=True) for c in (other, cell)))
         for other in results.cells
-        if any(c.id == case.id and c.verdict in ("identical", "close", "new") for c in other.cases)
+        if any(c.id == case.id and c.verdict in AGREEING for c in other.cases)
     }
-    if passing and case.verdict not in ("identical", "close", "new"):
+    if passing and case.verdict not in AGREEING:
         found.update([min(passing.items(), key=lambda item: len(item[1]))])
     return found
 
