@@ -94,6 +94,20 @@ def test_forward_and_backward_keep_the_bits_that_the_switches_allow(on_a100, nam
         assert sum(error < 5e-5 for error in errors) == (name in ("linear", "addbmm_")) or not reduced
 
 
+def test_a_recurrent_layer_follows_the_switch_of_cudnn_in_both_passes(on_a100):
+    def gru(x, w, u):
+        return torch.gru(x, torch.zeros(1, 2, 4), [w, u], False, 1, 0.0, True, False, False)[0]
+
+    def then_a_product(x, w, u, v):
+        return gru(x, w, u) @ v
+
+    *inputs, v = draws((5, 2, 4), (12, 4), (12, 4), (4, 4))
+    default, tf32, strict = (on_a100(gru, *inputs, precision=p) for p in ("tf32conv", "tf32", "strict"))
+    assert all(map(torch.equal, default, tf32))
+    assert not any(map(torch.equal, default, strict))
+    assert torch.equal(on_a100(then_a_product, *inputs, v, precision="tf32conv")[0], default[0] @ v)
+
+
 @pytest.fixture
 def laptop(workspace):
     cells = "{gpu: [a100, t4], torch: [2.9.1, 2.13.0], cuda: 12.6, precision: [strict, tf32]}"

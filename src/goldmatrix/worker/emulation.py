@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from goldmatrix.emulate import tensor_cores
 from goldmatrix.worker.modes import Call, OperatorMode
-from goldmatrix.worker.operators import name_of
+from goldmatrix.worker.operators import RECURRENT_LAYERS, name_of
 from goldmatrix.worker.switches import allows_tf32
 
 # Each product, with the names of its two factors.
@@ -30,14 +32,19 @@ class TensorCores(OperatorMode):
 
     def __init__(self, architecture: str) -> None:
         super().__init__()
-        self._gpu = tensor_cores.MODELS[architecture]
+        self._gpu, self._recurrence = tensor_cores.MODELS[architecture], _Recurrence()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with self._recurrence, self:
+            yield
 
     def on_call(self, call: Call) -> Any:
         name = name_of(call.operator)
         if name in _FACTORS:
-            method, switch = self._product, "matmul"
+            method, switch = self._product, "rnn" if self._recurrence.is_running() else "matmul"
         elif name in ("convolution", "_convolution", "convolution_backward") and not _is_depthwise(call):
-            method, switch = self._convolution, "convolution"
+            method, switch = self._convolution, "conv"
         elif name in (_ATTENTION, f"{_ATTENTION}_backward"):
             method, switch = self._attention, "matmul"
         else:
@@ -112,6 +119,30 @@ class TensorCores(OperatorMode):
         dscores = weights * (self._matmul(dy, v.mT) - (dy.float() * given["out"]).sum(-1, keepdim=True))
         dk, dv = self._matmul(dscores.mT, q) * scale, self._matmul(weights.mT, dy)
         return [self._matmul(dscores, k) * scale, *(d.unflatten(1, (-1, repeats)).sum(2) for d in (dk, dv))]
+
+
+class _Recurrence(TorchFunctionMode):
+    """Finds the products of recurrent layers, which a GPU leaves to cuDNN and its switch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._inside = False
+        self._nodes: set[int] = set()  # of autograd's graph, by their numbers
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") not in RECURRENT_LAYERS:
+            return func(*args, **(kwargs or {}))
+        next_node = getattr(torch.autograd, "_get_sequence_nr", lambda: 0)  # 2.0 can't tell
+        self._inside, first = True, next_node()
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._inside = False
+            self._nodes.update(range(first, next_node()))
+
+    def is_running(self) -> bool:
+        node = torch._C._current_autograd_node() if self._nodes else None
+        return self._inside or (node is not None and node._sequence_nr() in self._nodes)
 
 
 class _Windows:

@@ -56,6 +56,8 @@ _NAMES = {
     Kind.CONVOLUTION: "_convolution convolution convolution_backward",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+# These reach a dispatch mode only as their parts.
+RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @functools.lru_cache(maxsize=None)
@@ -185,6 +187,10 @@ def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
 
 def is_plain_sum(operator: Any) -> bool:
     return name_of(operator) in ("sum", "mean")
+
+
+def is_softmax(operator: Any) -> bool:
+    return name_of(operator) in ("_softmax", "_safe_softmax")
 
 
 def is_solver(operator: Any) -> bool:

@@ -78,11 +78,11 @@ def _features(device: str, emulated: str) -> tuple[bool, bool]:
 
 
 def allows_tf32(switch: str) -> bool:
-    """``switch`` is matmul or convolution."""
+    """``switch`` is matmul, conv or rnn."""
     backends: Any = torch.backends
     # Once a case has set the newer switches, reading the older ones raises.
     if hasattr(backends.cudnn, "conv"):
-        owner = backends.cuda.matmul if switch == "matmul" else backends.cudnn.conv
+        owner = backends.cuda.matmul if switch == "matmul" else getattr(backends.cudnn, switch)
         return bool(owner.fp32_precision == "tf32")
     return bool((backends.cuda.matmul if switch == "matmul" else backends.cudnn).allow_tf32)
 
@@ -151,7 +151,7 @@ class Switches:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         if set_fastpath_enabled := _find("backends.mha.set_fastpath_enabled"):
             set_fastpath_enabled(False)
-        return TensorCores(self.emulated)
+        return TensorCores(self.emulated).applied()
 
     def describe(self) -> dict[str, Any]:
         paths = ("backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32", *_present(_ATTRIBUTES))
