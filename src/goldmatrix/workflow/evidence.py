@@ -37,6 +37,7 @@ class Examiner:
         )
         # The envelopes with and without TF32 tell whether TF32 is behind a failure or a vague result.
         self.arithmetics = list(dict.fromkeys([self.arithmetic, self._strict, self._tf32]))
+        self._flips: dict[str, int] = {}  # that the envelope saw, for each examined case that can jump
 
     def golden(self, case_id: str) -> Golden | None:
         return self._locks.goldens(str(self.target), case_id.partition("::")[0]).get(case_id)
@@ -74,8 +75,14 @@ class Examiner:
             return read_loose(tensors.path_in(self._folder, what), what)
         return self._project.archive.load(what)
 
-    def judge(self, case_id: str, produced: Produced, envelope: Stored | str | None) -> Judge:
-        loaded = self.load(envelope) if envelope else {}
+    def judge(
+        self,
+        case_id: str,
+        produced: Produced,
+        envelope: Stored | str | None,
+        holder: "Examiner | None" = None,
+    ) -> Judge:
+        loaded = (holder or self).load(envelope) if envelope else {}
         return Judge(self._project.policy, self.target, case_id, produced.dtype, loaded)
 
     def judge_for(self, case_id: str, produced: Produced, holder: "Examiner | None" = None) -> Judge:
@@ -84,8 +91,7 @@ class Examiner:
         envelope = _envelope(
             self.arithmetic, stored if stored and stored.inputs == produced.inputs else None, produced
         )
-        loaded = (holder or self).load(envelope) if envelope else {}
-        return Judge(self._project.policy, self.target, case_id, produced.dtype, loaded)
+        return self.judge(case_id, produced, envelope, holder)
 
     def has_other_inputs(self, case_id: str, produced: Produced) -> bool:
         entry = self.golden(case_id) or self.stored_reference(case_id, produced)
@@ -124,18 +130,15 @@ class Examiner:
     ) -> list[Comparison]:
         judge = self._with_second_look(judge, produced, against)
         comparisons = judge.compare(self.load(produced.digest), self.load(expected), against)
-        if (
-            produced.second_look and against == "golden"
-        ):  # it has flips of its own, so its values say nothing more
+        # The golden has flips of its own, so its values say nothing more.
+        if produced.second_look and against == "golden":
             return [c for c in comparisons if c.fault not in (None, "values")]
         return comparisons
 
     def wants_second_look(self, case: CaseResult) -> bool:
         """Flips that the envelope saw make its limits wide, and one that it missed fails an honest result."""
-        if not case.produced or "reference" not in case.evidence:
-            return False
-        jumps = self.judge_for(case.id, case.produced).envelope.get("jumps")
-        return jumps is not None and (bool(jumps.data) or any(c.fault == "values" for c in case.comparisons))
+        flips = self._flips.get(case.id)
+        return flips is not None and (flips > 0 or any(c.fault == "values" for c in case.comparisons))
 
     def speaks_for(self, case_id: str, produced: Produced, look: SecondLook) -> bool:
         """Not if only the rerun passes it: the first run may have made other decisions, just as honest."""
@@ -182,6 +185,8 @@ class Examiner:
             return _without_evidence(result, produced)
 
         judge = self.judge(case_id, produced, _envelope(self.arithmetic, stored, produced))
+        if reference and "jumps" in judge.envelope:
+            self._flips[case_id] = int(judge.envelope["jumps"].data)
         entries: dict[Evidence, Golden | Reference | None] = {"golden": golden, "reference": stored}
         # An edit may have changed what the right answer is, and then today's reference has the last word.
         edited = stored is not None and not is_current(stored, produced)
