@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -103,6 +104,52 @@ def test_tf32_passes_only_where_it_is_allowed(inputs, truncate):
     assert Bench(product, "float32", TF32).verdict() == "new"
     assert Bench(product, "float32").verdict() == "failed"
     assert Bench(product, "float32", TF32._replace(matmul_bits=24)).verdict() == "failed"
+
+
+@pytest.mark.parametrize("truncating_passes", [["forward"], ["backward"], ["forward", "backward"]])
+def test_each_pass_may_truncate_to_tf32_on_its_own(truncating_passes):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, w):
+            context.w = w
+            return torch.mm(*(cut(m, truncate="forward" in truncating_passes) for m in (x, w)))
+
+        @staticmethod
+        def backward(context, dy):
+            return torch.mm(
+                *(cut(m, truncate="backward" in truncating_passes) for m in (dy, context.w.t()))
+            ), None
+
+    def normalised(t):
+        y = x = t.randn(64, 48).requires_grad_()
+        for _ in range(16):
+            y = functional.layer_norm(
+                Product.apply(y, torch.eye(48) * 0.7 + t.randn(48, 48, std=0.01)), (48,)
+            )
+        return torch.autograd.grad(y, x, t.randn(y.shape))
+
+    bench = Bench(normalised, "float32", TF32)
+    assert (bench.verdict(), bench.verdict(scaled_by=1.05)) == ("new", "failed")
+
+
+@pytest.mark.parametrize(("dtype", "wrong"), [("bfloat16", 1.06), ("float32", 1 + 1e-5)])
+def test_large_logits_leave_a_softmax_its_precision(dtype, wrong):
+    bench = Bench(lambda t: t.randn(10, 67, std=6).softmax(1), dtype)
+    assert bench.verdict() == "new"
+    assert bench.comparisons(scaled_by=wrong)[0].past > 600
+
+
+@pytest.mark.parametrize("count", [100, 1000, 4096])
+def test_the_worst_plain_loop_over_equal_terms_passes(count):
+    terms = np.linspace(1, 2, 4001, dtype=np.float32)
+    totals = np.add.accumulate(np.tile(terms, (count, 1)))[-1]
+    worst = np.abs(totals / (terms.astype(float) * count) - 1).argmax()
+
+    def total(t):
+        x = t.tensor(np.full(count, terms[worst]))
+        return torch.tensor(totals[worst]) if t.dtype == torch.float32 else x.sum()
+
+    assert Bench(total, "float32").verdict() == "new"
 
 
 def test_a_recurrent_layer_follows_the_switch_of_cudnn():

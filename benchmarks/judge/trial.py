@@ -16,10 +16,13 @@ PLAN = json.loads(Path(os.environ["TRIAL"]).read_text()) if "TRIAL" in os.enviro
 EVERY_INPUT = ("random", "positive", "constant")
 # A normalisation leaves nothing of a constant.
 VARIED = EVERY_INPUT[:2]
+KINDS = []
 
 
 def trial(inputs=EVERY_INPUT, dtypes=("float32", "bfloat16", "float16")):
     def declare(function):
+        KINDS.append(function.__name__)
+
         @functools.wraps(function)
         def altered(t, values):
             if PLAN is None or t.dtype == torch.float64:
@@ -96,11 +99,6 @@ def attention(t, values):
     return with_gradients(t, attend(q, k, v), q=q, v=v)
 
 
-TUNING = ("matmul", "conv2d", "row_sums", "layer_norm", "relative_exp", "deep_mlp", "attention")
-
-# These only report.
-
-
 @trial()
 def long_product(t, values):
     return draw(t, values, 8, 4096, size=0.25) @ draw(t, values, 4096, 8, size=0.25)
@@ -161,3 +159,59 @@ def relu_resnet(t, values):
     for inner, outer in zip(layers[::2], layers[1::2]):
         x = (x + outer(inner(x).relu())).relu()
     return with_gradients(t, x.mean((2, 3)), first=first.weight, middle=layers[6][0].weight)
+
+
+TUNING = tuple(KINDS)
+
+# These only report. Whoever tunes the judge after reading their figures moves them up, and writes new ones.
+
+
+@trial()
+def batched_product(t, values):
+    return draw(t, values, 3, 10, 700, size=0.5) @ draw(t, values, 3, 700, 9, size=0.25)
+
+
+@trial()
+def pointwise_convolution(t, values):
+    x, weight = draw(t, values, 2, 64, 6, 6), draw(t, values, 12, 64, 1, 1, size=0.25)
+    y = functional.conv2d(x.requires_grad_(), weight.requires_grad_())
+    return with_gradients(t, y, x=x, weight=weight)
+
+
+@trial()
+def column_means(t, values):
+    return draw(t, values, 520, 36, size=3).mean(0)
+
+
+@trial(VARIED)
+def rms_norm(t, values):
+    x = draw(t, values, 14, 80).requires_grad_()
+    return with_gradients(t, x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt() * t.randn(80), x=x)
+
+
+@trial(VARIED, ["float32", "bfloat16"])
+def relative_classifier(t, values):
+    return t.module(nn.Linear(40, 30))(draw(t, values, 12, 40, size=4)).softmax(1)
+
+
+@trial(VARIED)
+def recurrence(t, values):
+    gate, update, state = t.module(nn.Linear(40, 20)), t.module(nn.Linear(40, 20)), t.randn(6, 20)
+    for x in draw(t, values, 10, 6, 20):
+        both = torch.cat([x, state], 1)
+        state = state + gate(both).sigmoid() * (update(both).tanh() - state)
+    return with_gradients(t, state, gate=gate.weight)
+
+
+@trial()
+def smooth_convnet(t, values):
+    layers = [nn.Conv2d(6, 6, 3, stride, 1) for stride in (1, 2, 1, 2, 1)]
+    net = t.module(nn.Sequential(*(part for layer in layers for part in (layer, nn.GELU()))))
+    return with_gradients(t, net(draw(t, values, 2, 6, 12, 12)), first=net[0].weight)
+
+
+@trial(["random"], ["float32", "bfloat16"])
+def relu_mlp(t, values):
+    parts = (part for _ in range(9) for part in (nn.Linear(40, 40), nn.LayerNorm(40), nn.ReLU()))
+    net = t.module(nn.Sequential(*parts))
+    return with_gradients(t, net(draw(t, values, 20, 40)), first=net[0].weight, middle=net[12].weight)

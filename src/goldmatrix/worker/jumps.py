@@ -11,7 +11,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from goldmatrix.worker.modes import Call, OperatorMode
+from goldmatrix.worker.modes import Call, OperatorMode, in_backward_pass
 from goldmatrix.worker.operators import name_of
 
 # The values, or the arguments that hold them, at which an operator or its slope jumps.
@@ -47,7 +47,7 @@ class Jumps:
 
     def around(self, call: Call, run: Callable[[], Any]) -> Any:
         name, x = name_of(call.operator), call.arguments.get("self")
-        self.matter |= self._site > 0 and torch._C._current_graph_task_id() != -1
+        self.matter |= self._site > 0 and in_backward_pass()
         if not (isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided and x.numel()):
             return run()
         for kink in _KINKS.get(name, ()):

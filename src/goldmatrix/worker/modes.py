@@ -29,6 +29,10 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: object) -
     return next(map(change, tensors_in(value)), value)
 
 
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 class Call:
     """One call of an operator, with its arguments by name."""
 

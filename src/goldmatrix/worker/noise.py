@@ -13,13 +13,15 @@ from torch.overrides import TorchFunctionMode
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.tensors import FLOATS, FloatFormat
 from goldmatrix.worker.jumps import Jumps
-from goldmatrix.worker.modes import Call, OperatorMode, map_tensors, tensors_in
+from goldmatrix.worker.modes import Call, OperatorMode, in_backward_pass, map_tensors, tensors_in
 from goldmatrix.worker.operators import (
+    RECURRENT_LAYERS,
     Kind,
     cancelled_term,
     equal_terms,
     is_componentwise,
     is_plain_sum,
+    is_softmax,
     is_solver,
     kind_of,
     narrow_depth,
@@ -34,7 +36,6 @@ from goldmatrix.worker.operators import (
 _FORMATS = {**FLOATS, "float64": FLOATS["float64"]._replace(bits=50)}
 # Uniform noise of this many roundoffs is as large as one rounding.
 _UNIFORM = 0.75
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def _format_of(dtype: torch.dtype) -> FloatFormat:
@@ -53,6 +54,8 @@ class Noise(OperatorMode):
         self.nominal = self.format = _FORMATS.get(dtype, _FORMATS["float32"])
         self.recurrent = False
         self._arithmetic, self._random, self._gain = arithmetic, random.Random(seed), gain
+        # The two passes need not truncate alike, and across a normalisation equal losses would cancel.
+        self._backward_share = 0.5 if seed % 2 else 1.0
         self._generator, self._jumps = torch.Generator().manual_seed(seed), jumps
 
     @contextlib.contextmanager
@@ -123,9 +126,13 @@ class Noise(OperatorMode):
             error = max(error, form.roundoff * _roundings(narrow, max(repeats, 4 * narrow * form.roundoff)))
         cancelled = cancelled_term(call.operator, call.arguments)
         alike = _sum_error(_working(form), depth, repeats) if is_plain_sum(call.operator) else error
-        result = call.run(
-            {name: self._operand(value, form, alike, depth, total=error) for name, value in call.read.items()}
-        )
+        if is_softmax(
+            call.operator
+        ):  # it sums exponentials: only the shift by their largest rounds its operands
+            read = {n: self._operand(v, form, _working(form).roundoff, 4) for n, v in call.read.items()}
+        else:
+            read = {n: self._operand(v, form, alike, depth, total=error) for n, v in call.read.items()}
+        result = call.run(read)
         for tensor in _results(call, result):
             self._round_result(tensor, form, error)
             self._cancel(tensor, cancelled, error)
@@ -233,7 +240,8 @@ class Noise(OperatorMode):
         bits = math.ceil(-math.log2(error))
         scale = self._random.uniform(0.5, 1)
         scaled = values * scale
-        return (_with_bits(scaled, bits, truncate) - scaled) * (math.ldexp(error, bits) / scale)
+        share = self._backward_share if truncate and in_backward_pass() else 1
+        return (_with_bits(scaled, bits, truncate) - scaled) * (share * math.ldexp(error, bits) / scale)
 
     @staticmethod
     def _add(parts: torch.Tensor, noise: torch.Tensor) -> None:
@@ -251,7 +259,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         noise, name = self._noise, getattr(func, "__name__", "")
-        noise.recurrent |= name in _RECURRENT  # it lasts, because the backward pass inherits it
+        noise.recurrent |= name in RECURRENT_LAYERS  # it lasts, because the backward pass inherits it
         autocast = _autocast_format()
         self._narrowest = min(self._narrowest, autocast)
         # What autocast made stays narrow through the loss and the backward pass, but an optimiser isn't.
@@ -285,7 +293,8 @@ def _roundings(depth: float, repeats: float = 1) -> float:
 
 
 def _sum_error(form: FloatFormat, depth: float, repeats: float = 1) -> float:
-    return max(form.roundoff, _working(form).roundoff * _roundings(depth, repeats))
+    # K equal terms lose at most K/3 roundoffs. An error with such a bound needs no room for a tail.
+    return max(form.roundoff, _working(form).roundoff * _roundings(depth, min(repeats, depth) / 3))
 
 
 def _results(call: Call, result: Any) -> list[torch.Tensor]:
