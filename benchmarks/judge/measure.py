@@ -147,7 +147,7 @@ def is_for_tuning(result):
 
 def share(results, rule):
     hits = sum(map(rule, results))
-    return f"{hits:,} of {len(results):,} ({hits / max(1, len(results)):.1%})"
+    return f"{hits:,} of {len(results):,} ({hits / max(1, len(results)):.2%})"
 
 
 def report(title, honest, faults):
