@@ -62,6 +62,12 @@ def validate(session: nox.Session) -> None:
 
 
 @nox.session
+def images(session: nox.Session) -> None:
+    """Build, pull, push or list images."""
+    goldmatrix(session, "images")
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run goldmatrix's own tests."""
     pytest(session)

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from support import servers
+from support import containers, servers
 from support.workspace import Workspace
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -25,6 +25,8 @@ def _sealed_off(tmp_path_factory):
         patch.setenv("DOCKER_HOST", f"unix://{nowhere}/docker.sock")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("GOLDMATRIX_CACHE", str(nowhere / "cache"))
+        for name, value in containers.podman_settings(nowhere).items():
+            patch.setenv(name, value)
         yield
 
 
@@ -39,6 +41,12 @@ def minio(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def site():
+    with containers.site() as running:
+        yield running
+
+
 @pytest.fixture
 def bucket(minio, monkeypatch):
     for name, value in minio.environment.items():
@@ -48,4 +56,8 @@ def bucket(minio, monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
-    items.sort(key=lambda item: item.path.stem not in ("test_docker", "test_install", "test_suites"))
+    items.sort(
+        key=lambda item: (
+            item.path.stem not in ("test_containers", "test_source_build", "test_install", "test_suites")
+        )
+    )

@@ -2,10 +2,18 @@
 
 import json
 import shutil
+import types
 
 import pytest
+import torch
 
+from goldmatrix.cell import Cell
+from goldmatrix.protocol import Arithmetic
+from goldmatrix.results import Image
+from goldmatrix.runners import contradictions
+from goldmatrix.worker.fingerprint import lacking_kernels
 from support.gpus import A100, FAKE_GPU, machine_with
+from support.nvidia import compile_library
 from support.workspace import MATRIX, PRODUCT, REPOSITORY
 
 CELLS = "{gpu: [a100, t4], torch: 2.13.0, cuda: 12.6, precision: [default, strict, tf32]}"
@@ -58,7 +66,7 @@ def test_a_gpu_gets_goldens_of_its_own_and_tf32_hides_no_real_fault(node):
     ("fault", "message"),
     [
         ({"FAKE_LEAK": "mm"}, "float32 matmul keeps 11 significand bits, but strict needs 24"),
-        ({"FAKE_CUDNN": "90100"}, "cudnn is 9.1.0, not 9.10.2.21"),
+        ({"FAKE_KERNELS": "sm_70 sm_86 sm_90 compute_90"}, f"no kernels for the {A100} (sm_80)"),
         ({"PYTHONPATH": ""}, "Torch not compiled with CUDA enabled"),
         ({"FAKE_DRIVER": "470.82.01"}, "CUDA 12.6 needs driver 525 or later"),
     ],
@@ -66,6 +74,70 @@ def test_a_gpu_gets_goldens_of_its_own_and_tf32_hides_no_real_fault(node):
 def test_a_stack_that_contradicts_its_cell_runs_no_case(node, fault, message):
     done = node("run", "--gpu", "a100", "--precision", "strict", **fault).expect(3, message)
     assert (done.cell["status"], done.cell["cases"]) == ("unrun", [])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"libnccl.so.2": 22809}, "the loaded NCCL is 2.28.9 ({}/libnccl.so.2), not 2.29.3"),
+        ({"libcudnn.so.9": 91200}, "the loaded cuDNN is 9.12.0 ({}/libcudnn.so.9), not 9.10.2.21"),
+        ({"libcudart.so.12": 12080}, "the loaded CUDA is 12.8 ({}/libcudart.so.12), not 12.6"),
+        (
+            {"libcudnn.so.9": 91002, "libcudnn_ops.so.9": 90100},
+            "cuDNN is 9.1.0 ({}/libcudnn_ops.so.9), not 9.10",
+        ),
+    ],
+)
+def test_a_wrong_loaded_library_is_caught_though_torch_reports_the_right_one(node, tmp_path, files, message):
+    for name, version in files.items():
+        compile_library(tmp_path / name, version)
+    loaded = " ".join(str(tmp_path / name) for name in files)
+    done = node("run", "--gpu", "a100", "--precision", "strict", FAKE_LIBRARIES=loaded)
+    assert done.expect(3, message.format(tmp_path)).cell["cases"] == []
+
+
+def test_a_swap_must_be_loaded_and_a_source_build_must_be_compiled_against_it_too(node, tmp_path):
+    cells = "{gpu: a100, torch: 2.13.0, cuda: 12.6, nccl: 2.28.9, build: [pip, source]}"
+    node.write("matrix.yaml", MATRIX.replace("{cpu: native, torch: 2.13.0}", cells))
+    node("run", "--build", "pip").expect(3, "the loaded NCCL is 2.29.3, not 2.28.9")
+    compile_library(path := tmp_path / "libnccl.so.2", 22809)
+    done = node("run", FAKE_LIBRARIES=str(path)).expect(
+        3, "torch was compiled against NCCL 2.29.3, not 2.28.9"
+    )
+    pip, source = done.results["cells"]
+    assert (pip["status"], source["status"]) == ("passed", "unrun")
+    versions = {"asked": "2.28.9", "compiled": "2.29.3", "loaded": "2.28.9"}
+    assert pip["fingerprint"]["libraries"]["nccl"] == {**versions, "path": str(path), "others": {}}
+
+
+@pytest.mark.parametrize(
+    ("built_for", "capability", "runs"),
+    [
+        ("sm_86", (8, 9), True),
+        ("sm_86", (8, 0), False),
+        ("sm_100", (12, 0), False),
+        ("sm_80 compute_80", (12, 0), True),
+        ("sm_90a compute_90a", (10, 0), False),
+        ("sm_90a", (9, 0), True),
+        ("sm_100f", (10, 3), True),
+    ],
+)
+def test_a_binary_serves_its_family_and_ptx_every_later_gpu(monkeypatch, built_for, capability, runs):
+    gpu = types.SimpleNamespace(name="GPU", major=capability[0], minor=capability[1])
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built_for.split)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
+    assert (lacking_kernels() == "") is runs
+
+
+def test_a_source_image_must_hold_the_commit_of_its_recipe():
+    cell = Cell("", cpu="native", torch="2.13.0", build="source")
+    image = Image(name="", id="", labels={"org.goldmatrix.recipe": json.dumps({"commit": "ab" * 20})})
+    found = {"torch": "2.13.0+git", "isa": "avx2", "threads": 2, "architecture": "x86-avx2", "probe": {}}
+    right, wrong = (
+        contradictions(cell, image, found | {"torch_commit": commit * 6}, Arithmetic(), False)
+        for commit in ("ab", "cd")
+    )
+    assert (right, wrong) == ([], ["torch was built from the commit cdcdcdcdcdcd, not abababababab"])
 
 
 def test_a_missing_gpu_is_exit_3_and_says_what_would_work(node):

@@ -2,7 +2,7 @@ import pytest
 
 from goldmatrix.cell import Cell, names_gpu
 from goldmatrix.runners import Host
-from goldmatrix.worker.fingerprint import cudnn_version, nccl_version
+from goldmatrix.worker.libraries import cudnn_version, nccl_version
 from support.gpus import A100, machine_with
 
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support.git import commit_all
 from support.servers import CACHE, call
 from support.workspace import REPOSITORY, Workspace
 
@@ -16,19 +17,7 @@ def source(tmp_path_factory):
     shutil.copytree(
         REPOSITORY, folder, ignore=shutil.ignore_patterns(".git", ".nox", ".venv", "runs", ".*_cache")
     )
-    git = [
-        "git",
-        "-C",
-        folder,
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.org",
-        "-c",
-        "commit.gpgsign=0",
-    ]
-    for arguments in (["init"], ["add", "."], ["commit", "-m", "test"]):
-        call(*git, *arguments)
+    commit_all(folder)
     return folder
 
 

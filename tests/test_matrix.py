@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from goldmatrix.errors import UsageError
-from goldmatrix.matrix import Matrix, Selector, json_schema
+from goldmatrix.matrix import Matrix, Selector, cuda_image, json_schema
 from support.workspace import FIXTURES, REPOSITORY
 
 
@@ -130,6 +130,36 @@ def test_a_gpu_and_a_release_that_the_tables_lack_can_be_stated(plan):
     assert (cell.architecture, cell.gpu_name, str(cell.wheel)) == ("sm89", "RTX 4080", "torch 2.14.1+cu130")
 
 
+def test_sources_and_ready_images_are_axes(plan):
+    block = "gpu: a100, torch: 1.7.1, cuda: 11.0, source: [default, Fix], "
+    block += "image: 'docker://a/pytorch:{torch}-cuda{cuda}'"
+    plain, fixed, ready = plan(block, "sources: {fix: {ref: main}}").cells
+    assert (plain.id, fixed.id) == ("a100-torch1.7.1-source-cuda11.0", "a100-torch1.7.1-source-fix-cuda11.0")
+    assert (ready.build, ready.image, ready.cudnn) == ("image", "a/pytorch:1.7.1-cuda11.0", "")
+    assert re.fullmatch(r"a100-torch1\.7\.1-pytorch-\w{6}-cuda11\.0", ready.id)
+    left = plan(block, "sources: {fix: {}}\nexclude: [{source: default}, {build: image}]").cells
+    assert left == [fixed]
+
+
+def test_a_source_build_compiles_for_every_gpu_of_its_stack_whichever_is_selected(read):
+    matrix = read("matrix: {gpu: [v100, rtx3090, l4], torch: 2.0.1, build: source, cuda: [11.0, 11.8]}")
+    capabilities = [cell.wheel.capabilities for cell in select(matrix, gpu="v100")]
+    assert capabilities == [("7.0", "8.0"), ("7.0", "8.6", "8.9")]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "tag", "ubuntu"),
+    [
+        ("11.1.1", "11.1.1", "18.04"),
+        ("12.6", "12.6.3", "24.04"),
+        ("12.4.0", "12.4.0", "22.04"),
+        ("14.0.1", "14.0.1", "24.04"),
+    ],
+)
+def test_a_source_build_s_base_is_a_tag_that_nvidia_has(cuda, tag, ubuntu):
+    assert (cuda_image(cuda).cuda, cuda_image(cuda).ubuntu) == (tag, ubuntu)
+
+
 def test_exclusions_repeats_and_merges(read):
     matrix = read("""
 matrix:
@@ -197,6 +227,14 @@ MANY = ", ".join(f"2.{n}" for n in range(400))
         (BLOCK + "    cuda:\n", ":4: 'cuda' has no value"),
         (BLOCK + "    cuda: 12.6; rm -rf /\n", ":4: '12.6; rm -rf /' is not a version"),
         (BLOCK + "    build: source\n", ":2: a source build needs its CUDA version"),
+        (BLOCK + "    cuda: 12.6\n    source: nightly\n", ":5: sources has no entry 'nightly'"),
+        (BLOCK + "    build: pip\n    image: a/b:1\n", ":2: 'image:' needs 'build: image'"),
+        (BLOCK + "    build: image\n", ":2: 'build: image' needs the image's name"),
+        (BLOCK + "    image: a/b:cuda{cuda}\n", ":2: the image's name needs a CUDA version"),
+        (BLOCK + "    image: https://me:hunter2@host/b\n", ":4: 'https://***@host/b' is not the name"),
+        (BLOCK + "sources:\n  a: {ref: --upload-pack=x}\n", ":5: '--upload-pack=x' is not a tag"),
+        (BLOCK + "sources:\n  a: {env: {GH_TOKEN: x}}\n", ":5: GH_TOKEN looks like a secret"),
+        (BLOCK + "images:\n  apt: {url: 'http://a:b@host', key: k}\n", "a repository, with no login"),
         (BLOCK + "\tcuda: 12.6\n", "Indent with spaces"),
         (BLOCK + "format: 2\n", ":4: this goldmatrix reads formats 1 to 1, not 2"),
         (BLOCK + 'images: {base: "a\\nRUN evil"}\n', "is not the name of an image"),

@@ -7,7 +7,7 @@ import pytest
 
 from goldmatrix.cell import Wheel
 from goldmatrix.errors import UnavailableError
-from goldmatrix.runtimes import Packages, find_python, prepare_venv
+from goldmatrix.runtimes import Index, Packages, find_python, prepare_venv
 from support.wheels import make_wheel
 
 
@@ -50,6 +50,22 @@ def test_a_cpu_cell_never_takes_the_cuda_wheel_from_pypi(tmp_path, indexes):
     assert fetch(tmp_path, Wheel("2.13.0", "cpu"))[0] == "2.13.0+cpu"
 
 
+def test_a_site_s_own_indexes_replace_the_others(tmp_path, indexes, monkeypatch):
+    monkeypatch.delenv("GOLDMATRIX_TORCH_INDEX")
+    indexes("site", "numpy", "2.1")
+    indexes("mirror/cpu", "torch", "2.13.0+cpu")
+    index = Index((tmp_path / "site").as_uri(), (tmp_path / "mirror").as_uri())
+    assert fetch(tmp_path, Wheel("2.13.0", "cpu"), index=index)[0] == "2.13.0+cpu"
+    assert list((tmp_path / "got").glob("numpy-2.1-*"))
+
+
+def test_a_folder_of_wheels_is_the_only_source(tmp_path, indexes, monkeypatch):
+    monkeypatch.setenv("PIP_FIND_LINKS", str(make_wheel(tmp_path / "stray", "torch", "2.13.0+cpu").parent))
+    index = Index(folder=make_wheel(tmp_path / "wheels", "numpy", "2.0").parent)
+    with pytest.raises(UnavailableError, match="can't find torch"):
+        fetch(tmp_path, Wheel("2.13.0", "cpu"), index=index)
+
+
 def test_a_gpu_cell_never_takes_the_cpu_wheel(tmp_path, indexes):
     indexes("own", "torch", "2.13.0+cpu")
     assert fetch(tmp_path, Wheel("2.13", "cu130", on_pypi=True))[0] == "2.13.0"
@@ -85,11 +101,11 @@ def test_a_venv_is_made_once_and_a_failed_one_is_never_used(tmp_path, indexes):
 
 
 def test_a_rebuilt_wheel_gets_a_new_installation(tmp_path):
-    packages = Packages(Wheel("2.13.0", "cpu"), folder=tmp_path)
+    packages = Packages(Wheel("2.13.0", "cpu"), index=Index(folder=tmp_path))
     make_wheel(tmp_path, "torch", "2.13.0+cpu")
-    before = packages.label()
+    before = packages.ingredients
     make_wheel(tmp_path, "torch", "2.13.0+cpu", requires=["numpy"])
-    assert packages.label() != before
+    assert packages.ingredients != before
 
 
 def test_a_python_that_is_not_here_is_named():

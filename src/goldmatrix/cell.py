@@ -5,23 +5,40 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-AXES = ("gpu", "cpu", "torch", "build", "cuda", "cudnn", "nccl", "precision", "threads", "python")
+AXES = (
+    "gpu",
+    "cpu",
+    "torch",
+    "build",
+    "source",
+    "image",
+    "cuda",
+    "cudnn",
+    "nccl",
+    "precision",
+    "threads",
+    "python",
+)
 VERSION_AXES = frozenset({"torch", "cuda", "cudnn", "nccl", "python"})
 CPUS = ("generic", "avx2", "avx512", "native")
 PRECISIONS = ("default", "strict", "tf32conv", "tf32")
-RUNTIMES = ("docker", "podman", "apptainer", "venv")
+BUILDS = ("pip", "source", "image")
+ENGINES = ("docker", "podman", "apptainer")
+RUNTIMES = (*ENGINES, "venv")
 DEFAULT_THREADS = 2
+DEFAULT_SOURCE = "default"
 
 
 @dataclass(frozen=True)
 class Wheel:
-    """How pip gets a cell's torch."""
+    """The wheel of a cell's torch: the one that pip gets, or that a source build makes."""
 
     torch: str
     variant: str  # cpu, or such as cu126
     on_pypi: bool = False  # whether the plain version on PyPI is this variant
     pythons: tuple[str, ...] = ()  # best first; empty if any may do
     swaps: tuple[str, ...] = ()  # requirements that replace what the wheel pins
+    capabilities: tuple[str, ...] = ()  # that a source build compiles for, such as 8.6
 
     def __str__(self) -> str:
         return f"torch {self.torch}+{self.variant}"
@@ -35,7 +52,9 @@ class Cell:
     gpu: str = ""
     cpu: str = ""
     torch: str = ""
-    build: str = "pip"  # pip, source, or installed
+    build: str = "pip"  # one of BUILDS, or installed
+    source: str = ""  # the name of a source build's entry in the matrix, unless it is the default
+    image: str = ""
     cuda: str = ""
     cudnn: str = ""
     nccl: str = ""

@@ -26,6 +26,11 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_cache_path("goldmatrix")
 
 
+def within(root: Path, name: str) -> Path:
+    """A path from a user's settings."""
+    return Path(os.path.normpath(root / Path(name).expanduser()))
+
+
 def short_path(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 

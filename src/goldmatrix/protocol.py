@@ -85,6 +85,7 @@ class CaseInfo(NamedTuple):
     source: str
     has_reference: bool
     timeout: float | None
+    gpus: int  # that it needs in a GPU cell
 
 
 @dataclass(frozen=True)

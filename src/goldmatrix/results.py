@@ -125,12 +125,24 @@ class Unjudged(_Record):
     reason: str
 
 
+class Image(_Record):
+    name: str
+    id: str  # the digest of its configuration, or of its SIF file
+    digest: str = ""  # by which its registry knows it
+    bytes: int = 0
+    labels: dict[str, str] = {}
+    file: str = ""  # its SIF
+    converted_from: str = ""  # the id of the Docker or Podman image behind that
+
+
 class CellResult(_Record):
     id: str
     axes: dict[str, str] = {}
     target: str = ""
     emulated: bool = False
     runtime: str = ""
+    image: Image | None = None
+    gpus: list[str] = []  # the UUIDs of those that it ran on
     fingerprint: dict[str, Any] = {}
     status: Literal["passed", "failed", "unrun"] = "unrun"
     reason: str = ""

@@ -1,6 +1,7 @@
 """Real servers, each with its state in a folder of its own, on loopback or a unix socket."""
 
 import contextlib
+import functools
 import http.server
 import json
 import os
@@ -8,11 +9,9 @@ import secrets
 import shutil
 import socket
 import subprocess
-import tempfile
 import threading
 import urllib.request
 from dataclasses import dataclass
-from pathlib import Path
 
 import platformdirs
 import pytest
@@ -58,14 +57,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _answers(url):
+def answers(url):
     with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=2):
         return True
     return False
 
 
 @contextlib.contextmanager
-def _daemon(command, log, is_ready, **environment):
+def daemon(command, log, is_ready, **environment):
     with log.open("w") as file:
         process = subprocess.Popen(
             list(map(str, command)), stdout=file, stderr=file, env=os.environ | environment
@@ -128,10 +127,10 @@ def minio(folder):
     address = f"127.0.0.1:{free_port()}"
     server = Minio(f"http://{address}", f"user{secrets.token_hex(6)}", secrets.token_hex(16))
     command = [program("minio", "conda-forge's minio-server"), "server", "--address", address]
-    with _daemon(
+    with daemon(
         [*command, "--certs-dir", folder / "certs", folder / "data"],
         folder / "log",
-        lambda: _answers(f"{server.endpoint}/minio/health/cluster"),
+        lambda: answers(f"{server.endpoint}/minio/health/cluster"),
         MINIO_ROOT_USER=server.user,
         MINIO_ROOT_PASSWORD=server.password,
         MINIO_UPDATE="off",
@@ -139,59 +138,6 @@ def minio(folder):
         MINIO_CALLHOME_ENABLE="off",
     ):
         yield server
-
-
-@dataclass
-class Engine:
-    client: object
-    address: str
-    registry: str
-    base: str
-
-
-def _base_archive():
-    def make(folder):
-        packages = "--include=python3,python3-pip"
-        debootstrap = program("debootstrap", "Debian's debootstrap")
-        call("unshare", "-m", debootstrap, "--variant=minbase", packages, "bookworm", folder / "root")
-        call("tar", "-cf", folder / "base.tar", "--exclude=./var/cache/apt", "-C", folder / "root", ".")
-        shutil.rmtree(folder / "root")
-
-    return cached("base-image", make) / "base.tar"
-
-
-@contextlib.contextmanager
-def docker_engine():
-    """An engine of our own that leaves the machine's network alone, and a registry for every image's name."""
-    import docker
-
-    if os.geteuid():
-        missing("starting a Docker engine needs root")
-    dockerd, registry = (
-        program("dockerd", "Debian's docker.io"),
-        program("docker-registry", "Debian's package"),
-    )
-    with contextlib.ExitStack() as stack:
-        # Not under tmp_path: the path of a socket must be short.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gm-")))
-        host, address = f"127.0.0.1:{free_port()}", f"unix://{folder}/d.sock"
-        config = {"version": 0.1, "storage": {"filesystem": {"rootdirectory": f"{folder}/registry"}}}
-        (folder / "registry.yml").write_text(json.dumps(config | {"http": {"addr": host}}))
-        serve = [registry, "serve", folder / "registry.yml"]
-        stack.enter_context(_daemon(serve, folder / "registry.log", lambda: _answers(f"http://{host}/v2/")))
-
-        (folder / "daemon.json").write_text("{}")
-        command = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs tmpfs /run && exec "$@"', "-", dockerd]
-        command += ["-H", address, "--config-file", folder / "daemon.json", "--data-root", folder / "data"]
-        command += ["--exec-root", "/run/dx", "--pidfile", folder / "pid", "--group", "root"]
-        command += ["--cgroup-parent", "goldmatrix-tests", "--bridge=none"]
-        command += [f"--{name}=false" for name in ("iptables", "ip6tables", "ip-forward", "ip-masq")]
-        log = folder / "dockerd.log"
-        stack.enter_context(_daemon(command, log, lambda: "API listen on" in log.read_text()))
-
-        client = stack.enter_context(contextlib.closing(docker.DockerClient(address, timeout=600)))
-        client.api.import_image_from_file(str(_base_archive()), repository=f"{host}/base", tag="bookworm")
-        yield Engine(client, address, host, f"{host}/base:bookworm")
 
 
 @contextlib.contextmanager
@@ -209,6 +155,17 @@ def faulty_proxy(endpoint, faults):
             self.wfile.write({"cut": body[:100], "flip": body[:-1] + b"?"}.get(fault, body))
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
+def web_server(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

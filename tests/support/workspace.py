@@ -53,6 +53,11 @@ class Done:
         return self
 
     @property
+    def json(self):
+        """What --json printed, after the progress."""
+        return json.loads(self.text[self.text.index("{\n") :])
+
+    @property
     def results(self):
         def refuse(constant):
             raise AssertionError(f"{constant} is not JSON")

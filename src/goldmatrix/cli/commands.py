@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from goldmatrix import __version__
+from goldmatrix.cli import images
 from goldmatrix.cli.options import (
     CASES,
     GATES,
@@ -32,6 +33,7 @@ INTERRUPTED = 130
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
 )
+app.add_typer(images.app, name="images")
 
 
 def _print_version(asked: bool) -> None:

@@ -33,7 +33,7 @@ MODE = {
 }
 STACKS = {
     "torch": _many("--torch", "VERSION", "Select by PyTorch release. 2.13 matches 2.13.0."),
-    "build": _many("--build", "KIND", "Select by build: pip or source."),
+    "build": _many("--build", "KIND", "Select by build: pip, source or image."),
     "cuda": _many("--cuda", "VERSION", "Select by CUDA version."),
     "cudnn": _many("--cudnn", "VERSION", "Select by cuDNN version."),
     "nccl": _many("--nccl", "VERSION", "Select by NCCL version."),
@@ -41,8 +41,14 @@ STACKS = {
     "all": _flag("--all", "Select every cell, not only those that this machine can run."),
 }
 RUNTIME = {
-    "runtime": _one(str, "--runtime", "NAME", "docker or venv. Default: docker, if an engine answers.")
+    "runtime": _one(
+        str, "--runtime", "NAME", "docker, venv, podman or apptainer. Default: the first that can."
+    )
 }
+ENGINE = {
+    "runtime": _one(str, "--runtime", "NAME", "docker, podman or apptainer. Default: the first one here.")
+}
+REBUILD = {"rebuild": _flag("--rebuild", "Build it here, even if this machine or the registry has it.")}
 CASES = {
     "python": _one(
         str, "--python", "PATH", "Use the torch that this interpreter has, not the matrix's cells."

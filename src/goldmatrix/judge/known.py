@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple, get_args
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from goldmatrix.cell import CPUS, PRECISIONS, VERSION_AXES, names_gpu, numbers, version_matches
+from goldmatrix.cell import BUILDS, CPUS, PRECISIONS, VERSION_AXES, names_gpu, numbers, version_matches
 from goldmatrix.judge.patterns import matches, matches_case
 from goldmatrix.results import Fault
 from goldmatrix.yamlfile import Many, Section, Words, format_up_to, one_of
@@ -55,7 +55,8 @@ class Where(Section):
     gpu: Words[str] = ()
     cpu: Words[Annotated[str, one_of("instruction set", *CPUS)]] = ()
     target: Words[str] = ()
-    build: Words[Annotated[str, one_of("build", "pip", "source", "installed")]] = ()
+    build: Words[Annotated[str, one_of("build", *BUILDS, "installed")]] = ()
+    source: Words[str] = ()
     precision: Words[Annotated[str, one_of("precision", *PRECISIONS)]] = ()
     threads: Words[Annotated[int, Field(ge=1)]] = ()
     torch: Versions = ()

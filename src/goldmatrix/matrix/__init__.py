@@ -2,9 +2,9 @@
 
 from goldmatrix.matrix.plan import Matrix, Plan, find_matrix, require_matrix
 from goldmatrix.matrix.resolve import can_exist, emulated
-from goldmatrix.matrix.schema import Images, Runner, Worker, json_schema
+from goldmatrix.matrix.schema import Images, Runner, Source, Worker, json_schema
 from goldmatrix.matrix.select import Selector
-from goldmatrix.matrix.tables import Tables, first_driver
+from goldmatrix.matrix.tables import Tables, cuda_image, first_driver
 
 __all__ = [
     "Images",
@@ -12,9 +12,11 @@ __all__ = [
     "Plan",
     "Runner",
     "Selector",
+    "Source",
     "Tables",
     "Worker",
     "can_exist",
+    "cuda_image",
     "emulated",
     "find_matrix",
     "first_driver",

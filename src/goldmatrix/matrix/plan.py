@@ -2,17 +2,18 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from goldmatrix import yamlfile
-from goldmatrix.cell import DEFAULT_THREADS, Cell
+from goldmatrix.cell import DEFAULT_SOURCE, DEFAULT_THREADS, Cell, numbers
 from goldmatrix.errors import UsageError, suggest
 from goldmatrix.matrix.resolve import Resolved, UnderstatedError, resolve
 from goldmatrix.matrix.schema import Axes, Block, MatrixFile, Runner
 from goldmatrix.matrix.select import Selector
-from goldmatrix.matrix.tables import Tables
+from goldmatrix.matrix.tables import Tables, compiled_capability
 
 MOST_CELLS = 100_000
 
@@ -76,6 +77,13 @@ class Matrix:
                 raise self.document.fault((*location, "gpu", index), str(error)) from None
         return keys
 
+    def _check_sources(self, axes: Axes, *location: str | int) -> None:
+        known = [DEFAULT_SOURCE, *self.settings.sources]
+        for index, name in enumerate(axes.source):
+            if name not in known:
+                message = f"sources has no entry '{name}'. {suggest(name, known)}"
+                raise self.document.fault((*location, "source", index), message)
+
     def _expand(self) -> Plan:
         totals = itertools.accumulate(map(_size, self.settings.matrix))
         if past := next(((i, total) for i, total in enumerate(totals) if total > MOST_CELLS), None):
@@ -89,6 +97,7 @@ class Matrix:
         ]
         found: dict[str, Resolved] = {}
         for index, block in enumerate(self.settings.matrix):
+            self._check_sources(block, "matrix", index)
             for cell in _combinations(block, self._gpus(block.gpu, "matrix", index)):
                 try:
                     resolved = resolve(cell, self.tables)
@@ -97,7 +106,10 @@ class Matrix:
                 if not any(exclusion.matches(resolved.cell) for exclusion in exclusions):
                     found.setdefault(resolved.cell.id, resolved)
         possible = [resolved.cell for resolved in found.values() if not resolved.impossible]
-        return Plan(possible, [resolved for resolved in found.values() if resolved.impossible])
+        return Plan(
+            _sharing_builds(possible, self.tables),
+            [resolved for resolved in found.values() if resolved.impossible],
+        )
 
 
 def find_matrix(given: Path | None) -> Matrix | None:
@@ -119,11 +131,20 @@ def require_matrix(matrix: Matrix | None) -> Matrix:
 def _software(block: Block) -> dict[str, Sequence[str]]:
     return {
         "torch": block.torch,
-        "build": block.build or ["pip"],
         "python": block.python or [""],
         "threads": [str(count) for count in block.threads or [DEFAULT_THREADS]],
         "precision": block.precision or ["default"],
     }
+
+
+def _builds(block: Block) -> list[dict[str, str]]:
+    sources = [name if name != DEFAULT_SOURCE else "" for name in block.source or [DEFAULT_SOURCE]]
+    ways: dict[str, list[dict[str, str]]] = {
+        "pip": [{}],
+        "source": [{"source": s} for s in sources],
+        "image": [{"image": i} for i in block.image],
+    }
+    return [{"build": build, **way} for build in block.builds for way in ways[build]]
 
 
 def _libraries(block: Block) -> dict[str, Sequence[str]]:
@@ -132,11 +153,29 @@ def _libraries(block: Block) -> dict[str, Sequence[str]]:
 
 def _size(block: Block) -> int:
     hardware = len(block.gpu) * math.prod(map(len, _libraries(block).values())) + len(block.cpu)
-    return hardware * math.prod(map(len, _software(block).values()))
+    return hardware * len(_builds(block)) * math.prod(map(len, _software(block).values()))
 
 
 def _combinations(block: Block, gpus: Sequence[str]) -> Iterator[Cell]:
     for axes in ({"gpu": gpus, **_libraries(block)}, {"cpu": block.cpu}):
         axes |= _software(block)
-        for values in itertools.product(*axes.values()):
-            yield Cell("", **dict(zip(axes, values, strict=True)), wheel=None, emulated=False)
+        for build, values in itertools.product(_builds(block), itertools.product(*axes.values())):
+            yield Cell("", **build, **dict(zip(axes, values, strict=True)), wheel=None, emulated=False)
+
+
+def _sharing_builds(cells: list[Cell], tables: Tables) -> list[Cell]:
+    """One source build serves every GPU that the matrix has for its stack, whichever of them is selected."""
+
+    def stack(cell: Cell) -> tuple[str, ...]:
+        return cell.torch, cell.source, cell.cuda, cell.cudnn, cell.nccl, cell.python
+
+    capabilities = defaultdict(set)
+    for cell in cells:
+        if cell.build == "source" and cell.gpu:
+            capabilities[stack(cell)].add(compiled_capability(tables.gpus[cell.gpu].capability, cell.cuda))
+    return [
+        replace(c, wheel=replace(c.wheel, capabilities=tuple(sorted(capabilities[stack(c)], key=numbers))))
+        if c.build == "source" and c.wheel
+        else c
+        for c in cells
+    ]

@@ -1,5 +1,7 @@
 """Makes one combination of axes into a cell: fills in what its wheel pins, or says why it can't exist."""
 
+import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,7 +31,7 @@ def resolve(cell: Cell, tables: Tables) -> Resolved:
         cell = tables.with_gpu(cell, cell.gpu)
         if cell.build == "pip" and release and release.wheels:
             cell, pinned, no_wheel = _choose_wheel(cell, release, gpu.capability)
-        elif cell.cuda:
+        elif cell.cuda or cell.build == "image":
             no_wheel = ""
         else:
             what = (
@@ -38,8 +40,11 @@ def resolve(cell: Cell, tables: Tables) -> Resolved:
             raise UnderstatedError(f"{what} needs its CUDA version on a GPU. Add 'cuda:' to this block.")
         reason = reason or _hardware_conflict(cell, gpu.capability) or no_wheel
     reason = reason or _software_conflict(cell, release)
-    if cell.build == "pip" and not reason:
+    if cell.build != "image" and not reason:
         cell = replace(cell, wheel=_wheel(cell, release, pinned))
+    if "{cuda}" in cell.image and not cell.cuda:
+        raise UnderstatedError("the image's name needs a CUDA version. Add 'cuda:' to this block.")
+    cell = replace(cell, image=cell.image.replace("{torch}", cell.torch).replace("{cuda}", cell.cuda))
     return Resolved(replace(cell, id=_name(cell, pinned)), reason)
 
 
@@ -54,7 +59,7 @@ def can_exist(axes: Mapping[str, str], tables: Tables) -> bool:
 
 def emulated(cell: Cell, tables: Tables) -> Cell:
     """The cell in which the CPU wheel of the same release stands in for a GPU cell."""
-    cell = replace(cell, build="pip", cuda="", cudnn="", nccl="", emulated=True)
+    cell = replace(cell, build="pip", source="", image="", cuda="", cudnn="", nccl="", emulated=True)
     wheel = _wheel(cell, tables.release(cell.torch), WheelFacts())
     return replace(cell, id=f"{_name(cell, WheelFacts())}-emulated", wheel=wheel)
 
@@ -98,7 +103,7 @@ def _has_kernels(wheel: WheelFacts, capability: str) -> bool:
 def _hardware_conflict(cell: Cell, capability: str) -> str:
     gpu = f"the {cell.gpu} ({cell.architecture})"
     before_turing = numbers(capability) < (7, 5)
-    if (*numbers(cell.cuda), 99)[:2] < numbers(first_cuda(capability)):
+    if cell.cuda and (*numbers(cell.cuda), 99)[:2] < numbers(first_cuda(capability)):
         return f"CUDA {cell.cuda} can't compile for {gpu}, which needs {first_cuda(capability)} or later"
     if before_turing and numbers(cell.cuda) >= (13,):
         return f"CUDA 13 and later no longer support {gpu}"
@@ -110,6 +115,8 @@ def _hardware_conflict(cell: Cell, capability: str) -> str:
 
 
 def _software_conflict(cell: Cell, release: ReleaseFacts | None) -> str:
+    if (cell.source and cell.build != "source") or bool(cell.image) != (cell.build == "image"):
+        return f"a {cell.build} build has no such axis"
     if cell.cpu and cell.precision.startswith("tf32"):
         return "a CPU has no TF32"
     if cell.cpu == "avx512" and numbers(cell.torch) < (1, 10):
@@ -133,6 +140,8 @@ def _wheel(cell: Cell, release: ReleaseFacts | None, pinned: WheelFacts) -> Whee
     if not cell.needs_gpu:
         return Wheel(cell.torch, "cpu", pythons=pythons)
     major, minor = (*numbers(cell.cuda), 0)[:2]
+    if cell.build == "source":
+        return Wheel(cell.torch, f"cu{major}{minor}")
     swaps = tuple(
         f"nvidia-{library}-cu{major}=={getattr(cell, library)}.*" for library in _unpinned(cell, pinned)
     )
@@ -143,10 +152,16 @@ def _unpinned(cell: Cell, pinned: WheelFacts) -> list[str]:
     return [library for library in _LIBRARIES if getattr(cell, library) != getattr(pinned, library)]
 
 
+def _nickname(image: str) -> str:
+    words = re.findall(r"[a-z0-9]+", image.partition("@")[0].rpartition("/")[2].lower())
+    return f"{words[0]:.20}-{hashlib.sha256(image.encode()).hexdigest()[:6]}" if words else "image"
+
+
 def _name(cell: Cell, pinned: WheelFacts) -> str:
     """An id depends on its cell alone, so it survives edits to the rest of the matrix."""
     parts = [cell.gpu or cell.cpu, f"torch{cell.torch}"]
-    parts += ["source"] * (cell.build == "source")
+    parts += ["source"] * (cell.build == "source") + [cell.source] * bool(cell.source)
+    parts += [_nickname(cell.image)] if cell.image else []
     parts += [
         f"{axis}{getattr(cell, axis)}" for axis in ("cuda", *_unpinned(cell, pinned)) if getattr(cell, axis)
     ]

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
-from goldmatrix.cell import CPUS, DEFAULT_THREADS, PRECISIONS, RUNTIMES
-from goldmatrix.yamlfile import Many, Section, Words, format_up_to, one_of
+from goldmatrix.cell import BUILDS, CPUS, DEFAULT_THREADS, PRECISIONS, RUNTIMES
+from goldmatrix.logins import without_secrets
+from goldmatrix.yamlfile import Location, Many, Section, Words, format_up_to, one_of
 
 _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
 
@@ -18,7 +19,8 @@ def _choice(what: str, *choices: str) -> tuple[AfterValidator, WithJsonSchema]:
 def _shaped(pattern: str, expected: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"'{text:.80}' is not {expected}.")
+            shown = re.sub(r"[^/\s]*:[^/\s]*@", "***@", text)  # it may hold a login
+            raise ValueError(f"'{shown:.80}' is not {expected}.")
         return text
 
     return AfterValidator(check)
@@ -44,12 +46,32 @@ Release = Annotated[
 ]
 GpuName = Annotated[str, _TEXT_OR_NUMBER]
 Cpu = Annotated[str, *_choice("instruction set", *CPUS)]
-Build = Annotated[str, *_choice("build", "pip", "source")]
+Build = Annotated[str, *_choice("build", *BUILDS)]
 Precision = Annotated[str, *_choice("precision", *PRECISIONS)]
 Runtime = Annotated[str, *_choice("runtime", *RUNTIMES)]
 Threads = Annotated[int, Field(ge=1, le=1024)]
 Seconds = Annotated[float, Field(gt=0, lt=1e7)]
-Image = Annotated[str, _shaped(r"[\w{][\w./:{}-]*(@sha256:\w+)?", "the name of an image")]
+Image = Annotated[
+    str,
+    AfterValidator(lambda text: text.removeprefix("docker://")),
+    _shaped(
+        r"(?!.*://)[\w{][\w./:{}-]*(@sha256:[0-9a-f]{64})?|[^\n]+\.(?i:sif)",
+        "the name of an image, such as python:3.12-slim, or of a .sif file",
+    ),
+]
+Registry = Annotated[
+    str,
+    AfterValidator(lambda text: re.sub(r"^(docker|https?)://", "", text.lower()).rstrip("/")),
+    _shaped(r"[a-z0-9][\w.-]*(:\d+)?(/[a-z0-9][\w.-]*)*", "a registry, such as registry.example.org/team"),
+]
+Url = Annotated[str, _shaped(r"(https?|file)://\S+", "a URL, such as https://mirror.example.org/simple")]
+SourceName = Annotated[
+    str, AfterValidator(str.lower), _shaped(r"[a-z0-9][\w.-]{0,40}", "a name, such as nightly")
+]
+Variables = dict[
+    Annotated[str, _shaped(r"[A-Za-z_]\w*", "the name of an environment variable")],
+    Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})],
+]
 Requirement = Annotated[str, _shaped(r"[A-Za-z0-9][^\n]*", "a requirement, such as transformers==4.44.2")]
 
 
@@ -61,7 +83,11 @@ class Axes(Section):
     torch: Words[Release] = ()
     """PyTorch releases."""
     build: Words[Build] = ()
-    """pip (the default) or source."""
+    """pip (the default), source, or image."""
+    source: Words[SourceName] = ()
+    """Entries of sources to build. It implies build: source."""
+    image: Words[Image] = ()
+    """Ready images or .sif files, used as they are. {torch} and {cuda} stand for the cell's."""
     cuda: Words[Version] = ()
     """For a pip build this chooses the wheel. Default: the wheel on PyPI, if it serves the GPU."""
     cudnn: Words[Version] = ()
@@ -78,6 +104,10 @@ class Axes(Section):
 class Block(Axes):
     """The product of its axes."""
 
+    @property
+    def builds(self) -> tuple[str, ...]:
+        return self.build or tuple(axis for axis in ("source", "image") if getattr(self, axis)) or ("pip",)
+
     @model_validator(mode="after")
     def _is_whole(self) -> "Block":
         if not self.gpu and not self.cpu:
@@ -86,6 +116,11 @@ class Block(Axes):
             raise ValueError("this block names no release. Add 'torch:'.")
         if not self.gpu and (self.cuda or self.cudnn or self.nccl):
             raise ValueError("cuda, cudnn and nccl mean nothing on a CPU. Remove them, or add 'gpu:'.")
+        for axis in ("source", "image"):
+            if getattr(self, axis) and axis not in self.builds:
+                raise ValueError(f"'{axis}:' needs 'build: {axis}'. Change the build, or remove one of them.")
+        if "image" in self.builds and not self.image:
+            raise ValueError("'build: image' needs the image's name. Add 'image:'.")
         return self
 
 
@@ -125,14 +160,52 @@ class ReleaseFacts(Section):
     """By CUDA version."""
 
 
+class AptRepository(Section):
+    url: Annotated[str, _shaped(r"https?://[^\s@\[\]#]+", "the URL of a repository, with no login")]
+    """A flat repository, as NVIDIA's are."""
+    key: Annotated[str, _shaped(r"(?!\S*://\S*@).+", "a file, or a URL with no login")]
+    """The URL or the file of the key that signs it."""
+
+
+class Source(Section):
+    url: Annotated[str, _shaped(r"[^-\s][^\n]*", "a git URL or folder")] = (
+        "https://github.com/pytorch/pytorch"
+    )
+    """A git URL, or a local repository."""
+    ref: Annotated[str, _shaped(r"[\w{][\w./+{}-]*", "a tag, a branch or a commit")] = "v{torch}"
+    """A tag, a branch or a whole commit. {torch} stands for the cell's release."""
+    patches: Many[str] = Field(default_factory=tuple)
+    """Files for git apply, in order."""
+    env: Variables = Field(default_factory=dict)
+    """Settings for torch's build, such as USE_MKLDNN: 0. The image's labels record them."""
+    requirements: Many[Requirement] = Field(default_factory=tuple)
+    """More packages for the build, such as mkl-static."""
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> "Source":
+        if secret := next(iter(self.env.keys() - without_secrets(self.env).keys()), None):
+            raise ValueError(
+                f"{secret} looks like a secret, and the image's labels would show it. Remove it."
+            )
+        return self
+
+
 class Images(Section):
+    registry: Registry = ""
+    """Where images are pushed, and looked for before one is built."""
     # Bookworm, since a newer C library refuses the executable stack that torch 1.12 to 2.3 asks for.
-    registry: Image = ""
-    """Where built images are looked for before one is built."""
     base: Image = "python:{python}-slim-bookworm"
     """The base image of CPU cells. It needs python3 and pip."""
     gpu_base: Image = "python:{python}-slim-bookworm"
     """The base image of GPU cells. The wheels bring their own CUDA libraries."""
+    source_base: Image = ""
+    """The base of source builds for GPUs. Default: nvidia/cuda:{cuda}-devel-ubuntu{ubuntu}."""
+    apt: Many[AptRepository] = Field(default_factory=tuple)
+    """More repositories for the cuDNN and NCCL of source builds."""
+    index: Url = ""
+    """The package index. Default: pip's own setting."""
+    torch_index: Url = ""
+    """A mirror of https://download.pytorch.org/whl."""
     wheels: str = ""
     """Install from this folder of wheels, with no index."""
 
@@ -155,10 +228,7 @@ class Worker(Section):
     """Folders that your cases import from. A container gets them read-only."""
     mounts: Many[str] = Field(default_factory=tuple)
     """Other files and folders that a container gets, read-only and at the same path."""
-    env: dict[
-        Annotated[str, _shaped(r"[A-Za-z_]\w*", "the name of an environment variable")],
-        Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})],
-    ] = Field(default_factory=dict)
+    env: Variables = Field(default_factory=dict)
     """Environment variables for the worker."""
     network: bool = False
     """Whether a container gets a network."""
@@ -187,9 +257,23 @@ class MatrixFile(Facts):
     """Built-in suites, names of files in suites/, or paths."""
     matrix: Annotated[Many[Block], Field(min_length=1)]
     exclude: Many[Exclusion] = Field(default_factory=tuple)
+    sources: dict[SourceName, Source] = Field(default_factory=dict)
+    """What source builds are made from. The one named default serves blocks that name none."""
     images: Images = Field(default_factory=Images)
     runners: dict[str, Runner] = Field(default_factory=dict)
     worker: Worker = Field(default_factory=Worker)
+
+    def paths(self) -> dict[Location, str]:
+        """The files and folders that must exist, by their place in the file."""
+        paths: dict[Location, str] = {("images", "wheels"): self.images.wheels}
+        for key in ("pythonpath", "mounts"):
+            paths |= {("worker", key, index): name for index, name in enumerate(getattr(self.worker, key))}
+        for name, source in self.sources.items():
+            paths |= {
+                ("sources", name, "patches", index): patch for index, patch in enumerate(source.patches)
+            }
+        keys = {("images", "apt", index, "key"): apt.key for index, apt in enumerate(self.images.apt)}
+        return paths | {location: key for location, key in keys.items() if "://" not in key}
 
 
 def json_schema() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from goldmatrix.cell import AXES, VERSION_AXES, Cell, version_matches
+from goldmatrix.cell import AXES, DEFAULT_SOURCE, VERSION_AXES, Cell, version_matches
 from goldmatrix.errors import UsageError
 from goldmatrix.matrix.schema import Axes
 from goldmatrix.matrix.tables import Tables
@@ -54,5 +54,5 @@ class Selector:
 
 
 def _has(cell: Cell, axis: str, values: tuple[str, ...]) -> bool:
-    found = getattr(cell, axis)
+    found = getattr(cell, axis) or DEFAULT_SOURCE * (axis == cell.build == "source")
     return any(version_matches(v, found) for v in values) if axis in VERSION_AXES else found in values

@@ -6,13 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from goldmatrix import yamlfile
-from goldmatrix.cell import Cell, names_gpu, numbers
+from goldmatrix.cell import Cell, names_gpu, numbers, version_matches
 from goldmatrix.errors import suggest
-from goldmatrix.matrix.schema import Facts, Gpu, ReleaseFacts, Version
+from goldmatrix.matrix.schema import AptRepository, Facts, Gpu, ReleaseFacts, Version
+
+
+class CudaImage(yamlfile.Section):
+    cuda: str = ""  # as its tag has it
+    ubuntu: str
+    python: str
+    apt: yamlfile.Many[AptRepository] = ()
 
 
 class _BuiltIn(Facts):
-    first_cuda: dict[int, Version]
+    first_cuda: dict[Version, Version]
+    cuda_images: dict[Version, CudaImage]
     first_driver: dict[int, Version]
 
 
@@ -60,7 +68,26 @@ class Tables:
 
 
 def first_cuda(capability: str) -> str:
-    return _built_in().first_cuda.get(numbers(capability)[0], "")
+    """The first that compiles code which this GPU can run."""
+    return _built_in().first_cuda.get(f"{numbers(capability)[0]}.0", "")
+
+
+def compiled_capability(capability: str, cuda: str) -> str:
+    """Its own, unless this CUDA knows only an earlier member of its family."""
+    family = [c for c in _built_in().first_cuda if numbers(c)[0] == numbers(capability)[0]]
+    if capability not in family:
+        return capability
+    known = [c for c in family if numbers(_built_in().first_cuda[c]) <= (*numbers(cuda), 99)[:2]]
+    return max((c for c in known if numbers(c) <= numbers(capability)), key=numbers, default=capability)
+
+
+def cuda_image(cuda: str) -> CudaImage:
+    """For a version that the table lacks, the row of the one before it is the best guess."""
+    rows = _built_in().cuda_images
+    if listed := [version for version in rows if version_matches(cuda, version)]:
+        cuda = listed[-1]
+    earlier = [version for version in rows if numbers(version)[:2] <= numbers(cuda)[:2]]
+    return rows[(earlier or list(rows)[:1])[-1]].model_copy(update={"cuda": cuda})
 
 
 def first_driver(cuda: str) -> str:

@@ -18,8 +18,38 @@ gpus:
   b200: {capability: 10.0}
   rtx5090: {capability: 12.0}
 
-# The first CUDA toolkit that compiles for a GPU family. Later members run the first one's code.
-first_cuda: {7: 9.0, 8: 11.0, 9: 11.8, 10: 12.8, 12: 12.8}
+# The first CUDA toolkit that compiles for a capability. Later members of a family run an earlier one's code.
+first_cuda: {7.0: 9.0, 7.5: 10.0, 8.0: 11.0, 8.6: 11.1, 8.9: 11.8, 9.0: 11.8, 10.0: 12.8, 12.0: 12.8}
+
+# NVIDIA's devel images, for source builds: the last patch release, an Ubuntu that it exists for, and its Python.
+cuda_images:
+  11.0.3: &bionic
+    ubuntu: 18.04
+    python: 3.8
+    # The cuDNN and NCCL of those years are in a repository that the images have turned off.
+    apt:
+      url: https://developer.download.nvidia.com/compute/machine-learning/repos/ubuntu1804/x86_64
+      key: https://developer.download.nvidia.com/compute/machine-learning/repos/ubuntu1804/x86_64/7fa2af80.pub
+  11.1.1: *bionic
+  11.2.2: &focal {ubuntu: 20.04, python: 3.8}
+  11.3.1: *focal
+  11.4.3: *focal
+  11.5.2: *focal
+  11.6.2: *focal
+  11.7.1: &jammy {ubuntu: 22.04, python: 3.10}
+  11.8.0: *jammy
+  12.0.1: *jammy
+  12.1.1: *jammy
+  12.2.2: *jammy
+  12.3.2: *jammy
+  12.4.1: *jammy
+  12.5.1: &noble {ubuntu: 24.04, python: 3.12}
+  12.6.3: *noble
+  12.8.1: *noble
+  12.9.1: *noble
+  13.0.2: *noble
+  13.1.2: *noble
+  13.2.1: *noble
 
 # The oldest driver for each major version of CUDA.
 first_driver: {10: 440.33, 11: 450.80.02, 12: 525, 13: 580}

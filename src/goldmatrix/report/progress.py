@@ -1,49 +1,61 @@
-"""What a run is doing now, on standard error: a live line in a terminal, plain lines in a log."""
+"""What a run is doing now, on standard error: live lines in a terminal, plain lines in a log."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 
 from rich.console import Console
-from rich.status import Status
 from rich.text import Text
 
-from goldmatrix.report.terminal import tally
 from goldmatrix.report.wording import printable
-from goldmatrix.results import CellResult
 
 _LOG_EVERY_SECONDS = 30
 
 
 class Progress:
+    """Cells that run side by side may all use it."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True)
-        self._status: Status | None = None
-        self._prefix = ""
-        self._said_at = 0.0
-
-    @contextlib.contextmanager
-    def cell(self, number: int, total: int, result: CellResult) -> Iterator[None]:
-        self._prefix = f"[{number}/{total}] {result.id}: "
-        self._said_at = time.monotonic()
-        live = self._console.is_terminal
-        with (
-            self._console.status(self._line("starting")) if live else contextlib.nullcontext() as self._status
-        ):
-            yield
-        counts = tally(result.counts())
-        self.say(f"{counts} in {result.seconds:.1f} s" if counts else "not run")
+        self._status = self._console.status("")
+        self._lines: dict[str, str] = {}
+        self._lock = threading.Lock()
 
     def say(self, text: str) -> None:
-        self._console.print(self._line(text), soft_wrap=True)
+        self._console.print(Text(printable(text)), soft_wrap=True)
+
+    @contextlib.contextmanager
+    def working_on(self, title: str) -> Iterator["CellProgress"]:
+        self.show(title, "starting")
+        try:
+            yield CellProgress(self, title)
+        finally:
+            self.show(title, "")
+
+    def show(self, title: str, state: str) -> bool:
+        """An empty state ends the title's line. False if there are no live lines."""
+        if not self._console.is_terminal:
+            return False
+        with self._lock:
+            self._lines = {t: s for t, s in (self._lines | {title: state}).items() if s}
+            self._status.update(Text(printable("\n".join(f"{t}: {s}" for t, s in self._lines.items()))))
+            (self._status.start if self._lines else self._status.stop)()
+        return True
+
+
+class CellProgress:
+    def __init__(self, progress: Progress, title: str) -> None:
+        self._progress, self._title, self._said_at = progress, title, time.monotonic()
+
+    def say(self, text: str) -> None:
+        self._progress.say(f"{self._title}: {text}")
         self._said_at = time.monotonic()
 
     def advance(self, what: str, done: int, total: int) -> None:
         text = f"{done:,} of {total:,} {what}"
-        if self._status:
-            self._status.update(self._line(text))
-        elif time.monotonic() - self._said_at > _LOG_EVERY_SECONDS:
+        if (
+            not self._progress.show(self._title, text)
+            and time.monotonic() - self._said_at > _LOG_EVERY_SECONDS
+        ):
             self.say(text)
-
-    def _line(self, text: str) -> Text:
-        return Text(printable(self._prefix + text))

@@ -102,9 +102,10 @@ def lost_to_tf32(under_tf32: Sequence[Comparison], in_float32: Sequence[Comparis
 
 def cell_title(cell: CellResult) -> str:
     axes = cell.axes
-    release = (
-        f"torch {axes['torch']}" + " (source)" * (axes.get("build") == "source") if "torch" in axes else ""
+    origin = (
+        f"source {axes.get('source', '')}".strip() if axes.get("build") == "source" else axes.get("image")
     )
+    release = f"torch {axes['torch']}" + f" ({origin})" * bool(origin) if "torch" in axes else ""
     cuda = f"CUDA {axes['cuda']}" if "cuda" in axes else ""
     precision = cell.fingerprint.get("precision") or axes.get("precision")
     hardware = "emulated " * cell.emulated + (axes.get("gpu") or axes.get("cpu", ""))

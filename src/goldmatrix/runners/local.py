@@ -1,34 +1,22 @@
 """Runs cells on this machine."""
 
-import functools
-import os
+import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from goldmatrix.cell import Cell
 from goldmatrix.errors import UnavailableError
-from goldmatrix.files import cache_folder
-from goldmatrix.matrix import Images, Runner, Worker
+from goldmatrix.files import within
+from goldmatrix.matrix import Runner, Worker
 from goldmatrix.protocol import Job
 from goldmatrix.results import TENSORS_FOLDER
+from goldmatrix.runners.gpu_pool import GpuPool
 from goldmatrix.runners.host import Host
+from goldmatrix.runners.provisioner import Provisioner
 from goldmatrix.runners.supervisor import Supervisor, stage_worker
-from goldmatrix.runtimes import (
-    ImageBuilder,
-    Interpreter,
-    Launch,
-    Packages,
-    Runtime,
-    Say,
-    connect,
-    find_python,
-    prepare_venv,
-)
-
-if TYPE_CHECKING:
-    from docker import DockerClient
+from goldmatrix.runtimes import Launch, Runtime
 
 _MOST_REFERENCE_WORKERS = 8
 # Another one is worth its start for this many cases, or for cases that took this long themselves.
@@ -42,75 +30,33 @@ _X86_CAPS = {
 }
 
 
-@dataclass
 class LocalRunner:
-    root: Path  # what the paths in the settings are relative to
-    images: Images
-    worker: Worker
-    host: Host = field(default_factory=Host)
-    _prepared: dict[object, Runtime | UnavailableError] = field(default_factory=dict)
+    def __init__(self, provisioner: Provisioner, worker: Worker) -> None:
+        self._provisioner, self._root = provisioner, provisioner.root
+        self.worker, self.host = worker, Host()
+        self.stopping = threading.Event()  # it is Ctrl-C for the cells that run in other threads
+        self._pool, self._staging = GpuPool(self.stopping), threading.Lock()
 
     def obstacle(self, cell: Cell, runner: Runner) -> str:
         """Why the cell can't run here; empty if nothing is known to stop it."""
         if lacking := self.host.lacks(cell):
             return lacking
-        if runner.python:
-            return ""
-        if cell.wheel is None:
-            return "goldmatrix can't build from source yet. Judge a build of your own with --python"
-        if runner.runtime not in ("", "docker", "venv"):
-            return f"goldmatrix has no {runner.runtime} runtime yet. Use --runtime docker or venv"
         try:
-            if not self._engine_for(runner):
-                find_python(cell.wheel)
+            if not runner.python:
+                self._provisioner.runtime_for(cell, runner.runtime)
         except UnavailableError as error:
             return str(error)
         return ""
 
-    @functools.cached_property
-    def engine(self) -> "DockerClient | UnavailableError":
-        try:
-            return connect()
-        except UnavailableError as error:
-            return error
+    def most_gpus(self, cell: Cell) -> int:
+        """That one worker of the cell can have. A process can use only one MIG instance."""
+        gpus = self.host.gpus_for(cell)
+        return 1 if any(gpu.uuid.startswith("MIG-") for gpu in gpus) else len(gpus)
 
-    def _engine_for(self, runner: Runner) -> "DockerClient | None":
-        if runner.runtime == "venv":
-            return None
-        if not isinstance(self.engine, UnavailableError):
-            return self.engine
-        if runner.runtime == "docker":
-            raise UnavailableError(f"{self.engine}. Start one, or use --runtime venv")
-        return None
-
-    def prepare(self, cell: Cell, runner: Runner, log: Path, say: Say) -> Runtime:
-        """Install the cell's stack if need be. One that failed is not tried again for the next cell."""
-        key = (cell.wheel, runner.runtime, runner.python)
-        if key not in self._prepared:
-            try:
-                self._prepared[key] = self._install(cell, runner, log, say)
-            except UnavailableError as error:
-                self._prepared[key] = error
-        prepared = self._prepared[key]
-        if isinstance(prepared, UnavailableError):
-            raise prepared
-        return prepared
-
-    def _install(self, cell: Cell, runner: Runner, log: Path, say: Say) -> Runtime:
-        if runner.python:
-            found = Interpreter.find(str(self._path(runner.python))) or Interpreter.find(runner.python)
-            if found is None:
-                raise UnavailableError(f"the runner's python, {runner.python}, is not an interpreter")
-            return found
-        assert cell.wheel is not None
-        wheels = self._path(self.images.wheels) if self.images.wheels else None
-        packages = Packages(cell.wheel, self.worker.requirements, wheels)
-        if client := self._engine_for(runner):
-            base = self.images.gpu_base if cell.needs_gpu else self.images.base
-            return ImageBuilder(client, self.images.registry, cache_folder(), log, say).prepare(
-                packages, base
-            )
-        return prepare_venv(packages, cache_folder(), log, say)
+    def gpus(self, cell: Cell, count: int = 1) -> AbstractContextManager[list[str]]:
+        """Waits until that many are free, or all that the cell can have. A CPU cell gets none."""
+        fitting = [gpu.uuid for gpu in self.host.gpus_for(cell)]
+        return self._pool.lend(fitting, min(count, self.most_gpus(cell)))
 
     def reference_supervisors(
         self,
@@ -136,20 +82,22 @@ class LocalRunner:
         suites: Mapping[str, Path],
         run: Path,
         name: str,
+        gpus: Sequence[str] = (),
         *,
         for_references: bool = False,
     ) -> Supervisor:
         """``name`` is that of its folder and its log."""
         on_cpu = for_references or bool(cell.cpu) or cell.emulated
-        script = run / "worker" / "main.py"
+        with self._staging:
+            script = stage_worker(run / "worker")
         pythonpath = [self._path(name) for name in self.worker.pythonpath]
         folder = run / "cells" / cell.id / name
         launch = Launch(
-            arguments=[str(script if script.exists() else stage_worker(script.parent))],
+            arguments=[str(script)],
             environment=self._environment(cell, on_cpu),
-            gpus=[] if on_cpu else [gpu.uuid for gpu in self.host.gpus_for(cell)],
-            workdir=self.root,
-            writable=run,
+            gpus=() if on_cpu else gpus,
+            workdir=self._root,
+            writable=[run],
             readable=[
                 *(path.parent for path in suites.values()),
                 *pythonpath,
@@ -167,7 +115,7 @@ class LocalRunner:
             tensors=str(run / TENSORS_FOLDER),
             emulated=cell.architecture if cell.emulated and not for_references else "",
         )
-        return Supervisor(runtime, launch, job, folder)
+        return Supervisor(runtime, launch, job, folder, self.stopping)
 
     def _environment(self, cell: Cell, on_cpu: bool) -> dict[str, str]:
         variables = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "MKL_DYNAMIC": "FALSE"}
@@ -184,4 +132,4 @@ class LocalRunner:
         return variables | self.worker.env
 
     def _path(self, name: str) -> Path:
-        return Path(os.path.normpath(self.root / Path(name).expanduser()))
+        return within(self._root, name)

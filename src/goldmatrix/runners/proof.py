@@ -5,17 +5,22 @@ from typing import Any
 
 from goldmatrix.cell import Cell, Target, names_gpu, numbers, version_matches
 from goldmatrix.protocol import Arithmetic
+from goldmatrix.results import Image
+from goldmatrix.runtimes import recipe_of
 
 # A library may imitate float32 with several narrow products, and lose a few bits. TF32 loses thirteen.
 _FEWEST_FLOAT32_BITS = 16
+# Each with the parts of a version that it reports, which are fewer than its package has.
+_LIBRARIES = {"cuda": ("CUDA", 2), "cudnn": ("cuDNN", 3), "nccl": ("NCCL", 3)}
 
 
 def contradictions(
-    cell: Cell, found: Mapping[str, Any], arithmetic: Arithmetic, host_has_gpu: bool
+    cell: Cell, image: Image | None, found: Mapping[str, Any], arithmetic: Arithmetic, host_has_gpu: bool
 ) -> list[str]:
     return [
         *_of_hardware(cell, found, host_has_gpu),
-        *_of_software(cell, found),
+        *_of_software(cell, image, found),
+        *_of_libraries(cell, found),
         *_of_precision(found, arithmetic),
     ]
 
@@ -35,13 +40,35 @@ def _of_hardware(cell: Cell, found: Mapping[str, Any], host_has_gpu: bool) -> It
         yield f"torch uses {found['threads']} threads, not {cell.threads}"
 
 
-def _of_software(cell: Cell, found: Mapping[str, Any]) -> Iterator[str]:
-    # The libraries report fewer parts than their packages have.
-    for axis, parts in (("torch", 3), ("python", 3), ("cuda", 2), ("cudnn", 3), ("nccl", 3)):
-        wanted = numbers(getattr(cell, axis))
-        wanted = (*wanted, 0, 0) if wanted and axis == "torch" else wanted
-        if wanted and not version_matches(".".join(map(str, wanted[:parts])), found[axis]):
-            yield f"{axis} is {found[axis] or 'missing'}, not {getattr(cell, axis)}"
+def _of_software(cell: Cell, image: Image | None, found: Mapping[str, Any]) -> Iterator[str]:
+    for axis, wanted in (("torch", cell.torch and f"{_release(cell.torch)}.0.0"), ("python", cell.python)):
+        if wanted and not _agrees(wanted, found[axis], 3):
+            yield f"{axis} is {found[axis]}, not {getattr(cell, axis)}"
+    commit = recipe_of(image).get("commit", "") if image and cell.build == "source" else ""
+    if commit and not commit.startswith(found["torch_commit"] or "?"):
+        yield f"torch was built from the commit {found['torch_commit'] or 'unknown'}, not {commit[:12]}"
+
+
+def _of_libraries(cell: Cell, found: Mapping[str, Any]) -> Iterator[str]:
+    for axis, (title, parts) in _LIBRARIES.items():
+        wanted, library = getattr(cell, axis), found.get("libraries", {}).get(axis)
+        if not wanted or library is None:
+            continue
+        for path, version in {library["path"]: library["loaded"], **library["others"]}.items():
+            if not _agrees(wanted, version, parts):
+                yield f"the loaded {title} is {version or 'missing'}{f' ({path})' * bool(path)}, not {wanted}"
+        # A wheel may run on a later cuDNN or NCCL than it was compiled against: that is a swap.
+        exact = axis == "cuda" or cell.build == "source"
+        if exact and library["compiled"] and not _agrees(wanted, library["compiled"], parts):
+            yield f"torch was compiled against {title} {library['compiled']}, not {wanted}"
+
+
+def _release(version: str) -> str:
+    return ".".join(map(str, numbers(version)))
+
+
+def _agrees(wanted: str, found: str, parts: int) -> bool:
+    return version_matches(".".join(wanted.split(".")[:parts]), found)
 
 
 def _of_precision(found: Mapping[str, Any], arithmetic: Arithmetic) -> Iterator[str]:

@@ -6,6 +6,7 @@ import functools
 import json
 import shutil
 import signal
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
@@ -40,6 +41,8 @@ if __name__ == "__main__":
 def stage_worker(folder: Path) -> Path:
     """Copy out the worker alone, so that none of the controller's packages can leak into a cell."""
     package = folder / "goldmatrix"
+    if (folder / "main.py").exists():
+        return folder / "main.py"
     ignore = shutil.ignore_patterns("__pycache__")
     for name in ("emulate", "worker"):
         shutil.copytree(PACKAGE / name, package / name, ignore=ignore, copy_function=shutil.copyfile)
@@ -72,10 +75,12 @@ def share_out(
 
 
 class Supervisor:
-    def __init__(self, runtime: Runtime, launch: Launch, job: Job, folder: Path) -> None:
+    def __init__(
+        self, runtime: Runtime, launch: Launch, job: Job, folder: Path, stopping: threading.Event
+    ) -> None:
         self._runtime, self._launch, self._job, self._folder = runtime, launch, job, folder
         self._compiled = folder / "compiled"
-        self._starts = 0
+        self._starts, self._stopping = 0, stopping
 
     def work(self, choose: Callable[[Ready], list[Order]], report: Callable[[Outcome], None]) -> Work:
         """``choose`` sees the first worker's fingerprint and cases before anything runs."""
@@ -121,6 +126,8 @@ class Supervisor:
         with self._runtime.start(launch) as poll:
             watch = _Watch(folder / protocol.EVENTS_FILE, poll)
             for event in watch.events():
+                if self._stopping.is_set():
+                    raise KeyboardInterrupt
                 if event is None:
                     yield
                 elif isinstance(event, Ready):

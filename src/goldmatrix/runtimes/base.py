@@ -1,10 +1,17 @@
 """What every runtime does: start the worker, watch it, and leave nothing of it behind."""
 
+import hashlib
+import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
+
+from filelock import FileLock, Timeout
+
+from goldmatrix.results import Image
 
 Say = Callable[[str], None]
 """Tells the user what is taking the time."""
@@ -18,13 +25,24 @@ STOP_GRACE_SECONDS = 2
 @dataclass(frozen=True)
 class Launch:
     arguments: Sequence[str]  # for the stack's Python
-    environment: Mapping[str, str]
-    gpus: Sequence[str]  # UUIDs; the worker must see no other
     workdir: Path
-    writable: Path
-    readable: Sequence[Path]
-    network: bool
     log: Path
+    environment: Mapping[str, str] = field(default_factory=dict)
+    gpus: Sequence[str] = ()  # UUIDs; the worker must see no other
+    writable: Sequence[Path] = ()
+    readable: Sequence[Path] = ()
+    network: bool = False
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {**self.environment, **({"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {})}
+
+    @property
+    def mounts(self) -> dict[Path, bool]:
+        """Whether each is read-only. A folder comes before those inside it."""
+        return dict(
+            sorted((dict.fromkeys(self.readable, True) | dict.fromkeys(self.writable, False)).items())
+        )
 
 
 class Runtime(Protocol):
@@ -32,13 +50,31 @@ class Runtime(Protocol):
     def name(self) -> str:
         """Names the installed stack, so two runtimes with one name run the same software."""
 
+    @property
+    def image(self) -> Image | None: ...
+
     def start(self, launch: Launch) -> AbstractContextManager[Poll]:
         """Leaving the context stops the worker and its children, and completes the log."""
 
 
+def short_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def alone(lock: Path, what: str, say: Say) -> AbstractContextManager[object]:
+    """Of two jobs that need the same thing, one makes it and the other finds it made."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(lock).acquire(timeout=0)
+    except Timeout:
+        say(f"waiting for another job that is getting {what}")
+        return FileLock(lock).acquire()
+
+
 def last_lines(log: Path, count: int = 8) -> str:
-    """The end of a log and its path, to follow a sentence."""
+    """The end of the last command's output, and the log's path, to follow a sentence."""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 8192))
-        lines = [line[:300] for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+        output = re.split(r"(?m)^\$ .*", file.read().decode(errors="replace"))[-1]
+    lines = [line[:300] for line in output.splitlines() if line.strip()]
     return "".join(f"\n  | {line}" for line in lines[-count:]) + f"\n  Log: {log}"

@@ -7,23 +7,25 @@ import subprocess
 import sys
 from pathlib import Path
 
-from filelock import FileLock
-
 from goldmatrix.cell import Wheel, version_matches
 from goldmatrix.errors import UnavailableError
-from goldmatrix.runtimes.base import Say, last_lines
+from goldmatrix.runtimes.base import Say, alone, last_lines, short_digest
 from goldmatrix.runtimes.interpreter import Interpreter
-from goldmatrix.runtimes.packages import Packages, run_logged
+from goldmatrix.runtimes.packages import Packages
+from goldmatrix.runtimes.process import run_logged
 
 
 def prepare_venv(packages: Packages, cache: Path, log: Path, say: Say) -> Interpreter:
     python, version = find_python(packages.wheel)
-    folder = cache / "venvs" / packages.label(version, platform.machine())
+    folder = (
+        cache
+        / "venvs"
+        / f"{packages.title}-{short_digest([packages.ingredients, version, platform.machine()])}"
+    )
     interpreter, ready = folder / "bin" / "python", folder / "ready"
     if not (ready.exists() and interpreter.exists()):
         say(f"making a venv with {packages.wheel}, which later runs reuse")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        with alone(Path(f"{folder}.lock"), "this venv", say):
             if not (ready.exists() and interpreter.exists()):  # another run may have made it meanwhile
                 if not run_logged([python, "-m", "venv", "--clear", str(folder)], log)[0]:
                     raise UnavailableError(f"{python} can't make a venv:{last_lines(log)}")

@@ -24,7 +24,8 @@ class Case(NamedTuple):
 
     def info(self) -> CaseInfo:
         has_reference = self.definition.reference is not None
-        return CaseInfo(self.id, self.dtype, self.source, has_reference, self.definition.timeout)
+        gpus = self.group.ranks if self.group and self.group.backend in ("", "nccl") else 1
+        return CaseInfo(self.id, self.dtype, self.source, has_reference, self.definition.timeout, gpus)
 
 
 def load_suite(name: str, path: Path) -> list[Case]:

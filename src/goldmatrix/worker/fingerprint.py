@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import os
 import platform
 import re
@@ -12,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from goldmatrix.worker.libraries import libraries
 
 # Variables that change results. Only these are recorded, since others may hold secrets.
 _VARIABLES = (
@@ -62,6 +62,7 @@ def _blas(build: str) -> str:
 
 def _gpu() -> dict[str, Any]:
     properties = torch.cuda.get_device_properties(0)
+    loaded = libraries()
     gfx = getattr(properties, "gcnArchName", "").split(":")[0]
     return {
         "architecture": gfx if torch.version.hip else f"sm{properties.major}{properties.minor}",
@@ -70,44 +71,29 @@ def _gpu() -> dict[str, Any]:
         "multiprocessors": properties.multi_processor_count,
         "built_for": torch.cuda.get_arch_list(),
         "driver": _search(r"Kernel Module.*?\s(\d+\.[\d.]+)\s", _read("/proc/driver/nvidia/version")),
-        "cuda": torch.version.cuda or "",
         "rocm": torch.version.hip or "",
-        "cudnn": cudnn_version(torch.backends.cudnn.version()),
-        "nccl": _loaded_nccl() or _compiled_nccl(),
-        "nccl_built": _compiled_nccl(),
+        **{name: library["loaded"] for name, library in loaded.items()},
+        "libraries": loaded,
     }
 
 
-def cudnn_version(number: int | None) -> str:
-    return _dotted(number, 1000 if number < 90000 else 10000) if number else ""
-
-
-def nccl_version(version: int | tuple[Any, ...]) -> str:
-    if isinstance(version, int):
-        return _dotted(version, 1000 if version < 20000 else 10000)
-    return ".".join(map(str, version[:3]))
-
-
-def _dotted(number: int, major_unit: int) -> str:
-    return f"{number // major_unit}.{number % major_unit // 100}.{number % 100}"
-
-
-def _compiled_nccl() -> str:
-    try:
-        return nccl_version(torch.cuda.nccl.version())
-    except (AttributeError, RuntimeError):  # built without NCCL
+def lacking_kernels() -> str:
+    """Why this torch can't compute on the GPU; empty if it can."""
+    built_for, properties = torch.cuda.get_arch_list(), torch.cuda.get_device_properties(0)
+    own = (properties.major, properties.minor)
+    for kind, major, minor, suffix in re.findall(r"(sm|compute)_(\d+)(\d)([a-z]?)", " ".join(built_for)):
+        code = (int(major), int(minor))
+        # A binary serves the rest of its family, and PTX every later GPU. sm_90a serves one GPU alone.
+        if code == own or (
+            code < own and suffix != "a" and (code[0] == own[0] or (kind, suffix) == ("compute", ""))
+        ):
+            return ""
+    if torch.version.hip or not built_for:
         return ""
-
-
-def _loaded_nccl() -> str:
-    """torch only knows the NCCL that it was compiled with. Empty if NCCL is linked statically."""
-    # By its mapped path: the bare name could load another copy.
-    path = _search(r"(?m)\s(/.*/libnccl(?:-\w{8})?\.so[.\d]*)$", _read("/proc/self/maps"))
-    version = ctypes.c_int()
-    with contextlib.suppress(OSError, AttributeError):
-        if path and ctypes.CDLL(path).ncclGetVersion(ctypes.byref(version)) == 0:
-            return nccl_version(version.value)
-    return ""
+    return (
+        f"this torch has no kernels for the {properties.name} (sm_{own[0]}{own[1]}): "
+        f"it was built for {', '.join(built_for)}"
+    )
 
 
 def _read(path: str) -> str:

@@ -55,8 +55,8 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
 
     parent = os.getppid()
     device = job.device if job.device != "best" else "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda":
-        torch.cuda.init()  # raises the real cause, where is_available() only says no
+    if device == "cuda" and (obstacle := _gpu_obstacle()):
+        return log(Refused(obstacle, False))
     if job.emulated and not HAS_DISPATCH_MODES:
         return log(Refused(f"emulation needs torch 2.0 or later, and this is {torch.__version__}", False))
     switches = Switches(device, job.precision, job.threads, job.emulated)
@@ -97,6 +97,18 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
         if os.getppid() != parent or (outcome.status != "ok" and device == "cuda" and _is_poisoned()):
             break
     return ranks.stop()
+
+
+def _gpu_obstacle() -> str:
+    import torch
+
+    from goldmatrix.worker.fingerprint import lacking_kernels
+
+    try:
+        torch.cuda.init()  # raises the real cause, where is_available() only says no
+    except (AssertionError, RuntimeError) as error:
+        return f"this cell needs a GPU, but its torch can use none: {' '.join(str(error).split())[:600]}"
+    return lacking_kernels()
 
 
 def _await_orders(path: Path) -> list[Order]:

@@ -1,35 +1,37 @@
 """Takes one cell from its runtime to its verdicts."""
 
+import contextlib
+import functools
+import threading
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from goldmatrix.cell import Target, numbers
 from goldmatrix.errors import UnavailableError, UsageError
-from goldmatrix.protocol import Arithmetic, CaseInfo, Order, Outcome, Ready
-from goldmatrix.report import Progress, wording
+from goldmatrix.protocol import CaseInfo, Order, Outcome, Ready
+from goldmatrix.report import CellProgress, wording
 from goldmatrix.results import (
     TENSORS_FOLDER,
     CaseResult,
     CellResult,
-    ComputedReference,
     Gates,
     Produced,
     SecondLook,
     Unjudged,
 )
-from goldmatrix.runners import Supervisor, carry_out, contradictions, share_out
-from goldmatrix.runtimes import Runtime
+from goldmatrix.runners import Supervisor, carry_out, contradictions
+from goldmatrix.runtimes import Runtime, Say
 from goldmatrix.store import Locks
-from goldmatrix.workflow.evidence import Examiner, is_current
+from goldmatrix.workflow.evidence import Examiner
 from goldmatrix.workflow.excuses import Excuses
 from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.references import References
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.second_look import look_again
 from goldmatrix.workflow.selection import Assignment
-from goldmatrix.workflow.stacks import stack_of
 
 _EMULATION_SLOWDOWN = 30
 
@@ -44,11 +46,9 @@ class RunContext:
     folder: Path
     locks: Locks
     gates: Gates
-    progress: Progress
-    # Not None when goldens will be recorded: the envelopes to store beside each cell's own.
-    recording: Sequence[Arithmetic] | None
-    # By runtime, case, inputs and source, so that cells with the same software compute each one once.
-    references: dict[tuple[str, ...], ComputedReference] = field(default_factory=dict)
+    references: References
+    # Cells that run side by side take turns at the work that fills the CPUs, or that shares the store.
+    turn: threading.Lock = field(default_factory=threading.Lock)
 
 
 class CellRun:
@@ -63,12 +63,27 @@ class CellRun:
         self._verdicts: dict[str, CaseResult | Unjudged] = {}
         self._problems: list[str] = []
         self._examiner: Examiner | None = None
+        self._runtime: Runtime | None = None
 
-    def run(self) -> None:
-        start = time.monotonic()
+    def prepare(self, say: Say) -> None:
+        start, folder = time.monotonic(), self._context.folder / "cells" / self._cell.id
+        try:
+            folder.mkdir(parents=True)
+            runtime = self._project.provisioner.prepare(
+                self._cell, self._assignment.runner, folder / "install.log", say
+            )
+            self._runtime, self._result.runtime, self._result.image = runtime, runtime.name, runtime.image
+        except (UnavailableError, OSError) as error:
+            self._problems.append(str(error))
+            self._conclude()
+        self._result.seconds = time.monotonic() - start
+
+    def run(self, progress: CellProgress) -> None:
+        start, runtime, self._progress = time.monotonic(), self._runtime, progress
+        if runtime is None:
+            return
         try:
             try:
-                runtime = self._prepare()
                 self._execute(runtime)
                 self._compute_references(runtime)
                 self._judge()
@@ -86,17 +101,7 @@ class CellRun:
             raise
         finally:
             self._conclude()
-            self._result.seconds = time.monotonic() - start
-
-    def _prepare(self) -> Runtime:
-        folder = self._context.folder / "cells" / self._cell.id
-        folder.mkdir(parents=True)
-        say = self._context.progress.say
-        runtime = self._project.local.prepare(
-            self._cell, self._assignment.runner, folder / "install.log", say
-        )
-        self._result.runtime = runtime.name
-        return runtime
+            self._result.seconds += time.monotonic() - start
 
     def _execute(self, runtime: Runtime) -> None:
         def record(outcome: Outcome) -> None:
@@ -111,14 +116,29 @@ class CellRun:
                     invariants=outcome.invariants,
                 )
             self._outcomes[info.id] = outcome
-            self._context.progress.advance("cases", len(self._outcomes), len(self._cases))
+            self._progress.advance("cases", len(self._outcomes), len(self._cases))
 
-        carry_out(self._in_cell(runtime, "cases").work(self._choose_cases, record))
+        def choose_the_rest(ready: Ready) -> list[Order]:
+            self._prove(ready.fingerprint)
+            return [Order(case.id, self._time_limit(case)) for case in self._spread_out()]
 
-    def _in_cell(self, runtime: Runtime, name: str) -> Supervisor:
-        return self._project.local.supervisor(
-            self._cell, runtime, self._context.suites, self._context.folder, name
-        )
+        with self._in_cell(runtime, "cases") as supervisor:
+            carry_out(supervisor.work(self._choose_cases, record))
+        if rest := self._spread_out():
+            with self._in_cell(runtime, "gpus", max(case.gpus for case in rest)) as supervisor:
+                carry_out(supervisor.work(choose_the_rest, record))
+
+    def _spread_out(self) -> list[CaseInfo]:
+        """The cases that need several GPUs, and can have them. The others keep only one busy."""
+        most = self._project.local.most_gpus(self._cell)
+        return [case for case in self._cases.values() if 1 < case.gpus <= most]
+
+    @contextlib.contextmanager
+    def _in_cell(self, runtime: Runtime, name: str, gpu_count: int = 1) -> Iterator[Supervisor]:
+        local, context = self._project.local, self._context
+        with local.gpus(self._cell, gpu_count) as gpus:
+            self._result.gpus = list(dict.fromkeys([*self._result.gpus, *gpus]))
+            yield local.supervisor(self._cell, runtime, context.suites, context.folder, name, gpus)
 
     def _on_cpu(self, runtime: Runtime, name: str, cases: Iterable[str]) -> list[Supervisor]:
         suites, folder = self._context.suites, self._context.folder
@@ -138,7 +158,8 @@ class CellRun:
         if unmatched and not ready.unloadable:
             raise UsageError(f"-k '{unmatched[0]}' is part of no case's id. An id looks like {cases[0].id}.")
         self._cases = {case.id: case for case in cases if request.wants_case(case.id)}
-        return [Order(case.id, self._time_limit(case)) for case in self._cases.values()]
+        later = set(self._spread_out())
+        return [Order(case.id, self._time_limit(case)) for case in self._cases.values() if case not in later]
 
     def _time_limit(self, case: CaseInfo) -> float:
         slowdown = _EMULATION_SLOWDOWN if self._cell.emulated else 1
@@ -146,21 +167,28 @@ class CellRun:
             self._context.request.timeout or (case.timeout or self._project.local.worker.timeout) * slowdown
         )
 
-    def _accept(self, found: dict[str, Any]) -> None:
-        result, target = self._result, Target(found["architecture"], found["precision"], self._cell.emulated)
-        result.fingerprint = found
-        on_gpu_node = not (self._cell.cpu or self._cell.emulated) and bool(self._project.local.host.gpus)
-        if wrong := contradictions(
-            self._cell, found, self._project.policy.arithmetic_of(target), on_gpu_node
-        ):
+    def _prove(self, found: dict[str, Any]) -> Target:
+        target = Target(found["architecture"], found["precision"], self._cell.emulated)
+        arithmetic, image = self._project.policy.arithmetic_of(target), self._result.image
+        if wrong := contradictions(self._cell, image, found, arithmetic, self._is_on_gpu_node()):
             raise UnavailableError(f"the stack is not what this cell asks for: {'; '.join(wrong)}")
-        result.target = str(target)
+        return target
+
+    def _is_on_gpu_node(self) -> bool:
+        return not (self._cell.cpu or self._cell.emulated) and bool(self._project.local.host.gpus)
+
+    def _accept(self, found: dict[str, Any]) -> None:
+        result = self._result
+        for axis, library in found.get("libraries", {}).items():
+            library["asked"] = getattr(self._cell, axis)
+        result.fingerprint = found
+        result.target = str(self._prove(found))
         if self._cell.build == "installed":
             hardware = {"gpu": found["gpu"]} if found["device"] == "cuda" else {"cpu": found["isa"]}
             release = {"torch": ".".join(map(str, numbers(found["torch"])))}
             libraries = {axis: found[axis] for axis in ("cuda", "cudnn", "nccl") if found.get(axis)}
             result.axes = hardware | release | libraries | result.axes
-            if on_gpu_node and found["device"] == "cpu":
+            if self._is_on_gpu_node() and found["device"] == "cpu":
                 result.notes.append("This torch was built without CUDA, so the GPU was not tested.")
         self._examiner = Examiner(
             self._project, self._context.locks, result, self._context.folder / TENSORS_FOLDER
@@ -168,64 +196,19 @@ class CellRun:
         self._excuses = Excuses(self._project.known_issues, result)
 
     def _compute_references(self, runtime: Runtime) -> None:
-        orders: dict[str, Order] = {}
-        for case_id, produced in self._produced.items():
-            arithmetics = self._lacking(case_id, produced)
-            if arithmetics is not None:
-                shared = self._context.references.get(
-                    (runtime.name, case_id, produced.inputs, produced.source)
-                )
-                if shared and not self._uncovered(arithmetics, shared.envelopes):
-                    produced.reference = shared
-                else:
-                    orders[case_id] = Order(
-                        case_id, self._project.local.worker.reference_timeout, "reference", arithmetics
-                    )
-        if not orders:
-            return
-        stack: dict[str, str] = {}
-        finished = []
-
-        def on_ready(ready: Ready) -> None:
-            stack.update(stack_of(ready.fingerprint))
-
-        def record(outcome: Outcome) -> None:
-            produced = self._produced[outcome.case]
-            if outcome.status == "ok":
-                produced.reference = ComputedReference(
-                    digest=outcome.digest, envelopes=outcome.envelopes, stack=stack
-                )
-                self._context.references[runtime.name, outcome.case, produced.inputs, produced.source] = (
-                    produced.reference
-                )
-            else:
-                produced.reference_fault = outcome.message or outcome.status
-            finished.append(outcome.case)
-            self._context.progress.advance("references", len(finished), len(orders))
-
-        self._context.progress.say(f"computing {wording.counted(len(orders), 'reference')} in float64")
-        share_out(list(orders.values()), self._on_cpu(runtime, "references", orders), record, on_ready)
-
-    def _lacking(self, case_id: str, produced: Produced) -> list[Arithmetic] | None:
-        """The envelopes to compute along with the reference; None if all that is needed is stored."""
-        examiner, recording = self._examiner, self._context.recording
-        assert examiner is not None
-        if not produced.has_reference or (recording is None and examiner.is_settled(case_id, produced)):
-            return None
-        wanted = list(dict.fromkeys([*examiner.arithmetics, *(recording or ())]))
-        stored = examiner.stored_reference(case_id, produced)
-        if stored is None or not is_current(stored, produced) or self._context.request.new_reference:
-            return wanted
-        return self._uncovered(wanted, stored.envelopes) or None
-
-    def _uncovered(self, wanted: Sequence[Arithmetic], keys: Collection[str]) -> list[Arithmetic]:
-        """A rough envelope is enough only for a stack that can do no better."""
-        can_do_better = self._result.fingerprint["dispatch_modes"]
-        return [a for a in wanted if a.key not in keys and (can_do_better or a.rough_key not in keys)]
+        assert self._examiner is not None
+        workers = functools.partial(self._on_cpu, runtime, "references")
+        with self._context.turn:
+            self._context.references.supply(
+                self._produced, self._examiner, runtime.name, workers, self._progress
+            )
 
     def _judge(self) -> None:
-        if (examiner := self._examiner) is None:
-            return
+        if self._examiner:
+            with self._context.turn:
+                self._judge_waiting(self._examiner)
+
+    def _judge_waiting(self, examiner: Examiner) -> None:
         waiting = [case_id for case_id in self._outcomes if case_id not in self._verdicts]
         downloads = (examiner.downloads(c, self._produced[c]) for c in waiting if c in self._produced)
         self._project.archive.prefetch(stored for needed in downloads for stored in needed)
@@ -235,7 +218,7 @@ class CellRun:
             except UnavailableError as error:
                 self._verdicts[case_id] = Unjudged(id=case_id, reason=str(error))
                 self._problems.append(str(error))
-            self._context.progress.advance("verdicts", len(self._verdicts), len(self._outcomes))
+            self._progress.advance("verdicts", len(self._verdicts), len(self._outcomes))
 
     def _look_again(self, runtime: Runtime) -> None:
         examiner = self._examiner
@@ -248,10 +231,8 @@ class CellRun:
         if not first:
             return
         looks: Mapping[str, SecondLook | str] = dict.fromkeys(first, "it needs torch 2.0 or later")
-        if self._result.fingerprint["dispatch_modes"]:
-            self._context.progress.say(
-                f"replaying the jumps of {wording.counted(len(first), 'case')} in float64"
-            )
+        if examiner.has_dispatch_modes:
+            self._progress.say(f"replaying the jumps of {wording.counted(len(first), 'case')} in float64")
             looks = look_again(
                 {case_id: self._time_limit(self._cases[case_id]) for case_id in first},
                 examiner.arithmetic,

@@ -4,6 +4,7 @@ import platform
 from dataclasses import dataclass
 
 from goldmatrix import __version__
+from goldmatrix.cell import ENGINES
 from goldmatrix.errors import UnavailableError
 from goldmatrix.files import cache_folder
 from goldmatrix.matrix import Selector
@@ -19,19 +20,18 @@ class Diagnosis:
 
 
 def diagnose(project: Project, request: Request) -> Diagnosis:
-    host, engine = project.local.host, project.local.engine
+    host = project.local.host
     targets = sorted({path.parent.name for path in project.golden.glob("*/*.lock")} - {"reference"})
     try:
         project.archive.store.check()
         store = f"{project.archive.store} can be read"
     except UnavailableError as error:
         store = str(error)
-    no_engine = isinstance(engine, UnavailableError)
     facts = {
         "goldmatrix": f"{__version__}, on Python {platform.python_version()}",
         "CPU": f"{platform.machine()}: {', '.join(host.cpus)}",
         "GPU": host.about_gpus,
-        "runtime": f"venv, since {engine}" if no_engine else "docker",
+        **{name: _about_engine(project, name) for name in ENGINES},
         "matrix": str(project.matrix.document.path)
         if project.matrix
         else "none; 'goldmatrix init' starts one",
@@ -44,3 +44,11 @@ def diagnose(project: Project, request: Request) -> Diagnosis:
     for cell in project.matrix.plan(Selector()).cells if project.matrix else []:
         cells.setdefault(assign(project, request, cell).obstacle, []).append(cell.id)
     return Diagnosis(facts, cells)
+
+
+def _about_engine(project: Project, name: str) -> str:
+    try:
+        project.provisioner.engine(name)
+    except UnavailableError as error:
+        return str(error)
+    return "found"

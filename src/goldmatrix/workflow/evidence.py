@@ -30,7 +30,7 @@ class Examiner:
     def __init__(self, project: Project, locks: Locks, cell: CellResult, folder: Path) -> None:
         self._project, self._locks, self._folder = project, locks, folder
         self.target = Target.parse(cell.target)
-        self.stack = stack_of(cell.fingerprint)
+        self.stack, self.has_dispatch_modes = stack_of(cell.fingerprint), cell.fingerprint["dispatch_modes"]
         self.arithmetic = project.policy.arithmetic_of(self.target)
         self._strict, self._tf32 = (
             project.policy.arithmetic_of(self.target._replace(precision=mode)) for mode in ("strict", "tf32")

@@ -98,7 +98,7 @@ class _Rerun:
             raise UnavailableError(
                 f"can't write in {run}: {error.strerror}. Copy the run elsewhere"
             ) from None
-        self._runtime = project.local.prepare(
+        self._runtime = project.provisioner.prepare(
             self._cell, assignment.runner, self._folder / "install.log", Progress().say
         )
 
@@ -138,15 +138,11 @@ class _Rerun:
                     self._explanation.changes["the run, in the rerun below"] = moved
 
         outcomes: list[Outcome] = []
-        supervisor = self._project.local.supervisor(
-            self._cell,
-            self._runtime,
-            self._suites,
-            self._folder,
-            order.task,
-            for_references=order.task == "reference",
-        )
-        share_out([order], [supervisor], outcomes.append, check)
+        local, on_cpu = self._project.local, order.task == "reference"
+        with local.gpus(self._cell, local.most_gpus(self._cell)) as gpus:
+            places = (self._suites, self._folder, order.task)
+            supervisor = local.supervisor(self._cell, self._runtime, *places, gpus, for_references=on_cpu)
+            share_out([order], [supervisor], outcomes.append, check)
         if outcomes[0].status != "ok":
             raise UnavailableError(outcomes[0].message)
         return outcomes[0]

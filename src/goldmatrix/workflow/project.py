@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from goldmatrix import yamlfile
 from goldmatrix.errors import UsageError
-from goldmatrix.files import cache_folder, shipped
+from goldmatrix.files import cache_folder, shipped, within
 from goldmatrix.judge import KnownIssues, Policy
 from goldmatrix.matrix import Images, Tables, Worker, find_matrix
-from goldmatrix.runners import LocalRunner
+from goldmatrix.runners import LocalRunner, Provisioner
 from goldmatrix.store import Archive, Store, open_store
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.suites import NoSuiteError, find_suites
@@ -60,18 +60,19 @@ class Project:
 
     @functools.cached_property
     def local(self) -> LocalRunner:
+        return LocalRunner(self.provisioner, self.matrix.settings.worker if self.matrix else Worker())
+
+    @functools.cached_property
+    def provisioner(self) -> Provisioner:
         if self.matrix is None:
-            return LocalRunner(self.root, Images(), Worker())
-        images, worker = self.matrix.settings.images, self.matrix.settings.worker
-        paths: dict[yamlfile.Location, str] = {("images", "wheels"): images.wheels}
-        for key in ("pythonpath", "mounts"):
-            paths |= {("worker", key, index): name for index, name in enumerate(getattr(worker, key))}
-        for location, name in paths.items():
-            if not (self.root / Path(name).expanduser()).exists():
+            return Provisioner(self.root, Images(), {}, ())
+        settings = self.matrix.settings
+        for location, name in settings.paths().items():
+            if not within(self.root, name).exists():
                 raise self.matrix.document.fault(
                     location, f"{name} doesn't exist. Paths start from {self.root}."
                 )
-        return LocalRunner(self.root, images, worker)
+        return Provisioner(self.root, settings.images, settings.sources, settings.worker.requirements)
 
     def suites(self) -> dict[str, Path]:
         """The selected suites' files, by name."""

@@ -53,6 +53,7 @@ class Request:
     rtol: float | None = None
     atol: float | None = None
 
+    rebuild: bool = False
     json: bool = False
 
     def selectors(self) -> dict[str, Sequence[str]]:

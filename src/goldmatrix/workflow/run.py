@@ -1,21 +1,27 @@
 """The main job: select cells, run each, judge it, and write the results."""
 
 import datetime
+import functools
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from goldmatrix import __version__
 from goldmatrix.protocol import Arithmetic
-from goldmatrix.report import Progress, write_junit
+from goldmatrix.report import Progress, tally, write_junit
 from goldmatrix.results import CellResult, Gates, Results
 from goldmatrix.store import Locks
 from goldmatrix.workflow import run_folder
 from goldmatrix.workflow.blame import blame
 from goldmatrix.workflow.cell_run import CellRun, RunContext
 from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.references import References
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.selection import Assignment, select, what_would_work
+from goldmatrix.workflow.side_by_side import SideBySide
+
+_NOT_REACHED = "the run ended before this cell"
 
 
 def run(
@@ -39,29 +45,49 @@ def run(
     with run_folder.claim(request.out, project.root) as folder:
 
         def save() -> None:
-            results.seconds = time.monotonic() - start
-            results.downloaded_bytes = project.archive.downloaded_bytes
-            results.blame = blame(results.cells, project.tables)
-            results.save(folder)
-            write_junit(results, folder / run_folder.JUNIT_FILE)
+            with saving:
+                results.seconds = time.monotonic() - start
+                results.downloaded_bytes = project.archive.downloaded_bytes
+                results.save(folder)
+                write_junit(results, folder / run_folder.JUNIT_FILE)
 
+        def finish(cell_run: CellRun, title: str, result: CellResult) -> None:
+            with progress.working_on(title) as line:
+                cell_run.run(line)
+            counts = tally(result.counts())
+            line.say(f"{counts} in {result.seconds:.1f} s" if counts else "not run")
+            if any(other.reason == _NOT_REACHED for _, other in runnable):
+                save()
+
+        references = References(project.local.worker.reference_timeout, request.new_reference, recording)
         context = RunContext(
-            project, request, suites, folder, Locks(project.golden), results.gates, Progress(), recording
+            project, request, suites, folder, Locks(project.golden), results.gates, references
         )
+        progress, saving = Progress(), threading.Lock()
         try:
-            for number, (assignment, result) in enumerate(runnable, 1):
-                save()  # a run that is killed then leaves what it had, and never an older run's pass
-                with context.progress.cell(number, len(runnable), result):
-                    CellRun(context, assignment, result).run()
+            save()  # a run that is killed then leaves what it had, and never an older run's pass
+            with SideBySide(project.local.host, project.local.stopping) as cells:
+                for number, (assignment, result) in enumerate(runnable, 1):
+                    if project.local.stopping.is_set():
+                        break
+                    cell_run, title = (
+                        CellRun(context, assignment, result),
+                        f"[{number}/{len(runnable)}] {result.id}",
+                    )
+                    # In this thread, since only here does Ctrl-C reach an installation.
+                    with progress.working_on(title) as line:
+                        cell_run.prepare(line.say)
+                    cells.start(assignment.cell, functools.partial(finish, cell_run, title, result))
         except KeyboardInterrupt:
             results.interrupted = True
         finally:
+            results.blame = blame(results.cells, project.tables)
             save()
     return results, folder
 
 
 def _not_yet_run(project: Project, assignment: Assignment) -> CellResult:
-    cell, reason = assignment.cell, assignment.obstacle or "the run ended before this cell"
+    cell, reason = assignment.cell, assignment.obstacle or _NOT_REACHED
     if project.local.host.lacks(cell):
         reason += f".\n  {what_would_work(project)}"
     return CellResult(

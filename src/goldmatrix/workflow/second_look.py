@@ -1,6 +1,7 @@
 """Has a case that jumps run again, and its decisions replayed in float64."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from goldmatrix.protocol import Arithmetic, Order, Outcome
 from goldmatrix.results import SecondLook
@@ -10,7 +11,7 @@ from goldmatrix.runners import Supervisor, share_out
 def look_again(
     limits: Mapping[str, float],
     arithmetic: Arithmetic,
-    in_cell: Supervisor,
+    in_cell: AbstractContextManager[Supervisor],
     on_cpu: Sequence[Supervisor],
     reference_limit: float,
 ) -> dict[str, SecondLook | str]:
@@ -28,7 +29,10 @@ def look_again(
         look = SecondLook(envelope=outcome.digest, rerun=reruns[outcome.case].digest)
         found[outcome.case] = look if outcome.status == "ok" else outcome.message
 
-    share_out([Order(case, seconds, "record") for case, seconds in limits.items()], [in_cell], recorded)
+    with in_cell as supervisor:
+        share_out(
+            [Order(case, seconds, "record") for case, seconds in limits.items()], [supervisor], recorded
+        )
     orders = [Order(case, reference_limit, "replay", [arithmetic], r.decisions) for case, r in reruns.items()]
     share_out(orders, on_cpu[: len(orders)], replayed)
     return found

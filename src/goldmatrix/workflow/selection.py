@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from goldmatrix.cell import RUNTIMES, Cell, names_gpu, numbers
@@ -24,10 +25,7 @@ class Assignment:
 
 def select(project: Project, request: Request) -> tuple[list[Assignment], dict[str, str]]:
     """The selected cells, and with no selector, why each of the others was left out."""
-    if request.runtime is not None and request.runtime.lower() not in RUNTIMES:
-        raise UsageError(
-            f"--runtime: unknown runtime '{request.runtime}'. {suggest(request.runtime, RUNTIMES)}"
-        )
+    check_runtime(request, RUNTIMES)
     selector = Selector.from_options(request.selectors(), project.tables)
     if request.emulate and ("cpu" in selector.axes or not selector.axes.keys() & {"gpu", "id"}):
         raise UsageError("--emulate takes a GPU and no --cpu, such as --gpu a100 --emulate.")
@@ -39,6 +37,7 @@ def select(project: Project, request: Request) -> tuple[list[Assignment], dict[s
     assigned = [assign(project, request, cell) for cell in cells]
     if selector.axes or request.all:
         return assigned, {}
+    assigned = [_unasked(assignment) for assignment in assigned]
     runnable = [assignment for assignment in assigned if not assignment.obstacle]
     if not runnable:
         reasons = "".join(f"\n  {reason}" for reason in dict.fromkeys(a.obstacle for a in assigned))
@@ -46,11 +45,31 @@ def select(project: Project, request: Request) -> tuple[list[Assignment], dict[s
     return runnable, {a.cell.id: a.obstacle for a in assigned if a.obstacle}
 
 
-def assign(project: Project, request: Request, cell: Cell) -> Assignment:
-    runners = require_matrix(project.matrix).runners_for(cell)
-    runner = next((runner for runner in runners.values() if runner.via == "local"), Runner())
+def check_runtime(request: Request, choices: Sequence[str]) -> None:
+    if request.runtime is not None and request.runtime.lower() not in choices:
+        raise UsageError(
+            f"--runtime: '{request.runtime}' is no choice here. {suggest(request.runtime, choices)}"
+        )
+
+
+def _unasked(assignment: Assignment) -> Assignment:
+    if assignment.obstacle or assignment.cell.build != "source" or assignment.runner.python:
+        return assignment
+    return dataclasses.replace(
+        assignment, obstacle="a source build takes hours, so it needs a selector, such as --build source"
+    )
+
+
+def runner_of(project: Project, request: Request, cell: Cell) -> Runner:
+    """The one that runs the cell on this machine."""
     if request.runtime:
-        runner = Runner(runtime=request.runtime)
+        return Runner(runtime=request.runtime)
+    runners = require_matrix(project.matrix).runners_for(cell).values()
+    return next((runner for runner in runners if runner.via == "local"), Runner())
+
+
+def assign(project: Project, request: Request, cell: Cell) -> Assignment:
+    runners, runner = require_matrix(project.matrix).runners_for(cell), runner_of(project, request, cell)
     obstacle = project.local.obstacle(cell, runner)
     if obstacle and (remote := next((name for name, r in runners.items() if r.via != "local"), None)):
         obstacle += (

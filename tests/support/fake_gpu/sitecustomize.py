@@ -2,8 +2,10 @@
 
 Its matmul and convolution round their operands to TF32 when torch's real switches allow that.
 FAKE_LEAK names operators that do so regardless, as a faulty library would.
+FAKE_LIBRARIES names files to load, as a CUDA build loads cuDNN and NCCL.
 """
 
+import ctypes
 import os
 import sys
 import types
@@ -16,7 +18,7 @@ def install():
 
     major, minor = map(int, os.environ.get("FAKE_CAPABILITY", "8.0").split("."))
     properties = types.SimpleNamespace(
-        name=os.environ["FAKE_GPUS"], major=major, minor=minor, multi_processor_count=108
+        name=os.environ["FAKE_GPUS"].splitlines()[0], major=major, minor=minor, multi_processor_count=108
     )
     state = {"poisoned": False}
 
@@ -29,12 +31,14 @@ def install():
     torch.cuda.is_available = lambda: True
     torch.cuda.init = torch.cuda.empty_cache = torch.cuda._lazy_init = lambda: None
     torch.cuda.manual_seed_all = lambda seed: None
-    torch.cuda.device_count = lambda: 1
+    torch.cuda.device_count = lambda: len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
     torch.cuda.get_device_properties = lambda index: properties
     torch.cuda.get_device_capability = lambda index: (major, minor)
-    torch.cuda.get_arch_list = lambda: ["sm_70", "sm_80", "sm_90"]
+    torch.cuda.get_arch_list = lambda: os.environ.get("FAKE_KERNELS", "sm_70 sm_80 sm_90").split()
     torch.cuda.nccl.version = lambda: (2, 29, 3)
-    torch.backends.cudnn.version = lambda: int(os.environ.get("FAKE_CUDNN", 91002))
+    torch._C._cudnn = types.SimpleNamespace(getCompileVersion=lambda: (9, 10, 2))
+    for path in os.environ.get("FAKE_LIBRARIES", "").split():
+        ctypes.CDLL(path)
     torch.version.cuda = "12.6"
 
     def on_cpu(value):

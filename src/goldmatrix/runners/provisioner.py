@@ -1,0 +1,184 @@
+"""Gives each cell its runtime, and installs its stack there."""
+
+import contextlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from goldmatrix.cell import DEFAULT_SOURCE, ENGINES, Cell
+from goldmatrix.errors import UnavailableError
+from goldmatrix.files import cache_folder, within
+from goldmatrix.matrix import Images, Runner, Source, cuda_image
+from goldmatrix.runtimes import (
+    Apptainer,
+    AptRepository,
+    Builder,
+    Checkout,
+    Container,
+    Docker,
+    Engine,
+    Index,
+    Interpreter,
+    Packages,
+    PipRecipe,
+    Podman,
+    Recipe,
+    Runtime,
+    Say,
+    SourceRecipe,
+    Toolchain,
+    Workshop,
+    find_python,
+    image_name,
+    is_sif,
+    prepare_venv,
+)
+
+# A venv comes before the engines that are often installed, but not set up.
+_BY_PREFERENCE = ("docker", "venv", "podman", "apptainer")
+_DEFAULT_PYTHON = "3.11"
+_CUDA_BASE = "nvidia/cuda:{cuda}-devel-ubuntu{ubuntu}"
+
+
+@dataclass
+class Provisioner:
+    root: Path  # what the paths in the settings are relative to
+    images: Images
+    sources: Mapping[str, Source]
+    requirements: tuple[str, ...]
+    _engines: dict[str, Engine | UnavailableError] = field(default_factory=dict)
+    _checkouts: dict[tuple[str, str], Checkout] = field(default_factory=dict)
+    _prepared: dict[object, Runtime | UnavailableError] = field(default_factory=dict)
+
+    def engine(self, name: str) -> Engine:
+        if name not in self._engines:
+            makers = {"docker": Docker, "podman": Podman}
+            try:
+                self._engines[name] = makers[name]() if name in makers else Apptainer(cache_folder() / "sif")
+            except UnavailableError as error:
+                self._engines[name] = error
+        found = self._engines[name]
+        if isinstance(found, UnavailableError):
+            raise found
+        return found
+
+    def runtime_for(self, cell: Cell, asked: str, choices: Sequence[str] = _BY_PREFERENCE) -> str:
+        """The one that is asked for, or else the first that can run the cell here."""
+        reasons = []
+        for name in [asked] if asked else choices:
+            try:
+                self._check(cell, name)
+            except UnavailableError as error:
+                reasons.append(str(error))
+            else:
+                return name
+        raise UnavailableError(
+            f"{reasons[0]}. Choose another --runtime" if asked else "; ".join(dict.fromkeys(reasons))
+        )
+
+    def _check(self, cell: Cell, runtime: str) -> None:
+        if is_sif(cell.image) and runtime != "apptainer":
+            raise UnavailableError("only Apptainer runs a .sif file")
+        if runtime != "venv":
+            self.engine(runtime)
+        elif cell.build == "pip" and cell.wheel:
+            find_python(cell.wheel)
+        else:
+            raise UnavailableError(f"a venv can't hold {'an image' if cell.image else 'a source build'}")
+
+    def prepare(self, cell: Cell, runner: Runner, log: Path, say: Say) -> Runtime:
+        """Install the cell's stack if need be. One that failed is not tried again for the next cell."""
+        key = (stack_key(cell), runner.runtime, runner.python)
+        if key not in self._prepared:
+            try:
+                self._prepared[key] = self._install(cell, runner, log, say)
+            except UnavailableError as error:
+                self._prepared[key] = error
+        prepared = self._prepared[key]
+        if isinstance(prepared, UnavailableError):
+            raise prepared
+        return prepared
+
+    def _install(self, cell: Cell, runner: Runner, log: Path, say: Say) -> Runtime:
+        if runner.python:
+            found = Interpreter.find(str(within(self.root, runner.python))) or Interpreter.find(runner.python)
+            if found is None:
+                raise UnavailableError(f"the runner's python, {runner.python}, is not an interpreter")
+            return found
+        runtime = self.runtime_for(cell, runner.runtime)
+        if runtime == "venv":
+            return prepare_venv(self._packages(cell), cache_folder(), log, say)
+        return self.container(cell, self.workshop(runtime, log, say))
+
+    def workshop(self, runtime: str, log: Path, say: Say) -> Workshop:
+        builders = []
+        for name in ENGINES if runtime == "apptainer" else ():
+            with contextlib.suppress(UnavailableError):
+                builders += [engine] if isinstance(engine := self.engine(name), Builder) else []
+        return Workshop(self.engine(runtime), builders, cache_folder(), log, say)
+
+    def container(self, cell: Cell, workshop: Workshop, *, rebuild: bool = False) -> Container:
+        if cell.image:
+            return Container(workshop.engine, workshop.ready(self.image_name(cell)))
+        return Container(
+            workshop.engine, workshop.obtain(self._recipe(cell), self.images.registry, rebuild=rebuild)
+        )
+
+    def image_name(self, cell: Cell) -> str:
+        return self._located(cell.image) or image_name(self._recipe(cell), self.images.registry)
+
+    def _located(self, image: str) -> str:
+        return str(within(self.root, image)) if is_sif(image) else image
+
+    def _packages(self, cell: Cell) -> Packages:
+        assert cell.wheel is not None
+        folder = within(self.root, self.images.wheels) if self.images.wheels else None
+        return Packages(
+            cell.wheel, self.requirements, Index(self.images.index, self.images.torch_index, folder)
+        )
+
+    def _recipe(self, cell: Cell) -> Recipe:
+        packages = self._packages(cell)
+        python = next(iter(packages.wheel.pythons), _DEFAULT_PYTHON)
+        base = self._located(self.images.gpu_base if cell.needs_gpu else self.images.base)
+        base = base.replace("{python}", python)
+        if cell.build == "pip":
+            return PipRecipe(packages, base)
+        source = self.sources.get(cell.source or DEFAULT_SOURCE, Source())
+        tools = self._cuda_toolchain(cell) if cell.gpu else Toolchain(base, _minor(python), "", "", "", ())
+        return SourceRecipe(packages, self._checkout(cell, source), tools, source.env, source.requirements)
+
+    def _cuda_toolchain(self, cell: Cell) -> Toolchain:
+        known = cuda_image(cell.cuda)
+        python = _minor(cell.python or known.python)
+        base = self.images.source_base or _CUDA_BASE
+        for name, value in {"cuda": known.cuda, "ubuntu": known.ubuntu, "python": python}.items():
+            base = base.replace(f"{{{name}}}", value)
+        repositories = [
+            AptRepository(apt.url, apt.key if "://" in apt.key else within(self.root, apt.key))
+            for apt in (*self.images.apt, *(() if self.images.source_base else known.apt))
+        ]
+        return Toolchain(base, python, cell.cuda, cell.cudnn, cell.nccl, repositories)
+
+    def _checkout(self, cell: Cell, source: Source) -> Checkout:
+        """Once, so that a branch that moves during a run gives every cell the same commit."""
+        ref = source.ref.replace("{torch}", cell.torch + ".0" * (2 - cell.torch.count(".")))
+        if (cell.source, ref) not in self._checkouts:
+            url = source.url if re.match(r"[^/]+:", source.url) else str(within(self.root, source.url))
+            patches = [within(self.root, name) for name in source.patches]
+            self._checkouts[cell.source, ref] = Checkout.of(url, ref, patches, cache_folder())
+        return self._checkouts[cell.source, ref]
+
+
+def stack_key(cell: Cell) -> Cell:
+    """The same for cells that differ only in hardware, precision or threads."""
+    if cell.image:
+        return Cell("", image=cell.image)
+    return replace(
+        cell, id="", gpu="", cpu="", gpu_name="", architecture="", precision="", threads="", emulated=False
+    )
+
+
+def _minor(python: str) -> str:
+    return ".".join(python.split(".")[:2])

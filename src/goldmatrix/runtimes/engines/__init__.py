@@ -1,0 +1,1 @@
+"""The programs that keep images and run containers."""

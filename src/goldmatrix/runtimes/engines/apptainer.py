@@ -1,0 +1,177 @@
+"""Apptainer. It keeps no images by name, so the cache holds a SIF file for each."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from goldmatrix.errors import UnavailableError
+from goldmatrix.files import write_text
+from goldmatrix.logins import without_secrets
+from goldmatrix.results import Image
+from goldmatrix.runtimes.base import Launch, Poll, last_lines
+from goldmatrix.runtimes.engines.base import (
+    Builder,
+    Container,
+    Engine,
+    container_variables,
+    container_workdir,
+    mount_options,
+    signalled,
+)
+from goldmatrix.runtimes.engines.names import repository_of
+from goldmatrix.runtimes.process import Ran, ask, environment, process_group, run_logged
+
+# Through these, the caller's shell would put its own variables and folders into a container.
+_INTRUDERS = re.compile(r"(APPTAINER|SINGULARITY)(ENV_.*|_BIND|_BINDPATH|_MOUNT|_OVERLAY|_NV|_NVCCLI|_HOME)")
+_NETWORK_NAMESPACES = Path("/proc/sys/user/max_net_namespaces")
+
+
+class Apptainer(Engine):
+    name = "apptainer"
+
+    def __init__(self, folder: Path) -> None:
+        if not shutil.which("apptainer"):
+            raise UnavailableError("apptainer is not on PATH")
+        self._folder = folder
+
+    def find(self, name: str) -> Image | None:
+        if is_sif(name):
+            return _describe(name, Path(name)) if Path(name).is_file() else None
+        with contextlib.suppress(OSError, ValidationError):
+            image = Image.model_validate_json(self._record_of(name).read_bytes())
+            if self._file_of(image).stat().st_size == image.bytes:
+                return image.model_copy(update={"file": str(self._file_of(image))})
+        return None
+
+    def pull(self, name: str, log: Path) -> Ran:
+        digest = name.partition("@")[2]  # it refuses a tag beside a digest
+        source = f"{repository_of(name)}@{digest}" if digest else name
+        return self._make(name, f"docker://{source}", log, digest=digest)
+
+    def convert(self, image: Image, holder: Builder, log: Path) -> Ran:
+        with _scratch() as scratch:
+            saved = holder.save(image, scratch / "image.tar", log)
+            if not saved.worked:
+                return saved
+            source = f"docker-archive:{scratch / 'image.tar'}"
+            return self._make(image.name, source, log, digest=image.digest, converted_from=image.id)
+
+    def add_wheels(self, base: Image, context: Path, name: str, labels: Mapping[str, str], log: Path) -> Ran:
+        """What pip.Dockerfile does, in a way that needs neither root nor an imitation of it."""
+        with _scratch() as scratch:
+            root = scratch / "root"
+            unpacked = run_logged(
+                ["apptainer", "build", "--fix-perms", "--sandbox", str(root), base.file], log
+            )
+            if not unpacked.worked:
+                return unpacked
+            (stack := root / "opt" / "stack").mkdir(parents=True, exist_ok=True)
+            wheels = sorted(map(str, (context / "wheels").glob("*.whl")))
+            pip = [
+                "-m",
+                "pip",
+                "install",
+                "--no-cache-dir",
+                "--no-index",
+                "--no-deps",
+                "--target",
+                str(stack),
+            ]
+            launch = Launch([*pip, *wheels], stack, log, writable=[stack], readable=[context])
+            if not Container(self, base).run(launch):
+                return Ran(False, "")
+            (root / ".singularity.d/env/95-goldmatrix.sh").write_text("export PYTHONPATH=/opt/stack\n")
+            (root / ".singularity.d/labels.json").write_text(json.dumps({**base.labels, **labels}))
+            return self._make(name, str(root), log)
+
+    def _make(self, name: str, source: str, log: Path, **known: str) -> Ran:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._folder, prefix=".partial-") as scratch:
+            partial = Path(scratch, "image.sif")
+            # The default level takes several times as long, to save a tenth.
+            squash = os.environ.get("APPTAINER_MKSQUASHFS_ARGS", "-Xcompression-level 1")
+            ran = run_logged(
+                ["apptainer", "build", str(partial), source], log, APPTAINER_MKSQUASHFS_ARGS=squash
+            )
+            if ran.worked:
+                older, image = self.find(name), _describe(name, partial).model_copy(update=known)
+                partial.replace(self._file_of(image))
+                write_text(self._record_of(name), image.model_dump_json(exclude={"file"}))
+                if older and older.id != image.id:
+                    self._file_of(older).unlink(missing_ok=True)
+            return ran
+
+    def _record_of(self, name: str) -> Path:
+        return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
+
+    def _file_of(self, image: Image) -> Path:
+        readable = re.sub(r"[^\w.-]", "_", image.name.rpartition("/")[2])[:80]
+        return self._folder / f"{readable}-{image.id[-12:]}.sif"
+
+    @contextlib.contextmanager
+    def start(self, image: Image, launch: Launch) -> Iterator[Poll]:
+        outside = without_secrets(environment(isolated=True))
+        variables = {name: value for name, value in outside.items() if not _INTRUDERS.fullmatch(name)}
+        inside = container_variables(launch)
+        variables |= {f"APPTAINERENV_{name}": value for name, value in inside.items() if name != "HOME"}
+        with _scratch() as scratch, launch.log.open("ab") as log:
+            # Without a folder for them, /tmp and the home hold 64 MB.
+            command = ["apptainer", "exec", "--containall", "--no-eval", "--workdir", str(scratch)]
+            command += [
+                "--no-mount=hostfs,bind-paths",
+                "--pwd",
+                container_workdir(launch),
+                *mount_options(launch),
+            ]
+            command += ["--no-privs"] * (os.geteuid() == 0)
+            command += [] if launch.network else _without_network()
+            # It binds every GPU, or silently none. CUDA_VISIBLE_DEVICES chooses, and the worker checks.
+            command += ["--nv"] * bool(launch.gpus)
+            command += [image.file, "python3", *launch.arguments]
+            with process_group(command, env=variables, stdout=log) as process:
+
+                def poll() -> int | None:
+                    if process.poll() == 255:
+                        raise UnavailableError(
+                            f"Apptainer can't run python3 in {image.name}:{last_lines(launch.log, 3)}"
+                        )
+                    return signalled(process.returncode)
+
+                yield poll
+
+
+def is_sif(name: str) -> bool:
+    return name.lower().endswith(".sif")
+
+
+def _describe(name: str, path: Path) -> Image:
+    worked, answer = ask(["apptainer", "inspect", "--json", "--labels", str(path)])
+    if not worked:
+        raise UnavailableError(f"Apptainer can't read {name}: {answer}")
+    labels = json.loads(answer)["data"]["attributes"].get("labels") or {}
+    with path.open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    return Image(name=name, id=f"sha256:{content}", bytes=path.stat().st_size, labels=labels, file=str(path))
+
+
+def _without_network() -> list[str]:
+    if _NETWORK_NAMESPACES.exists() and _NETWORK_NAMESPACES.read_text().strip() == "0":
+        raise UnavailableError(
+            "this machine allows no network namespace, so Apptainer can't take the network away. "
+            "Set worker: {network: true}"
+        )
+    return ["--net", "--network=none"]
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="goldmatrix-", dir=os.environ.get("APPTAINER_TMPDIR")) as folder:
+        yield Path(folder)

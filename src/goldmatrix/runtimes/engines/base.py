@@ -1,0 +1,116 @@
+"""What every container engine does, and what their command lines have in common."""
+
+import abc
+import csv
+import io
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from goldmatrix.files import shipped
+from goldmatrix.results import Image
+from goldmatrix.runtimes.base import Launch, Poll
+from goldmatrix.runtimes.process import Ran
+
+SHARED_MEMORY = "2g"  # the default of 64 MB is too little for NCCL and for data loaders
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    context: Path  # it holds the Dockerfile
+    arguments: Mapping[str, str]
+    labels: Mapping[str, str] = field(default_factory=dict)
+    stage: str = ""  # the last one, if empty
+    network: bool = False
+
+
+class Engine(abc.ABC):
+    name: str
+
+    @abc.abstractmethod
+    def find(self, name: str) -> Image | None:
+        """The image of that name, if this machine has it."""
+
+    @abc.abstractmethod
+    def pull(self, name: str, log: Path) -> Ran: ...
+
+    @abc.abstractmethod
+    def add_wheels(self, base: Image, context: Path, name: str, labels: Mapping[str, str], log: Path) -> Ran:
+        """Make the image ``name``, by the pip recipe, from the folder ``wheels`` in ``context``."""
+
+    @abc.abstractmethod
+    def start(self, image: Image, launch: Launch) -> AbstractContextManager[Poll]: ...
+
+
+class Builder(Engine):
+    """An engine that reads Dockerfiles, and whose images a registry holds."""
+
+    @abc.abstractmethod
+    def build(self, build: Build, log: Path) -> Ran: ...
+
+    @abc.abstractmethod
+    def push(self, name: str, log: Path) -> Ran:
+        """The output ends in the digest that the registry gave it."""
+
+    @abc.abstractmethod
+    def save(self, image: Image, archive: Path, log: Path) -> Ran: ...
+
+    def add_wheels(self, base: Image, context: Path, name: str, labels: Mapping[str, str], log: Path) -> Ran:
+        (context / "Dockerfile").write_bytes((shipped("images") / "pip.Dockerfile").read_bytes())
+        return self.build(Build(name, context, {"BASE": base.id}, labels), log)
+
+
+@dataclass(frozen=True)
+class Container:
+    """The runtime of one image."""
+
+    engine: Engine
+    image: Image
+
+    @property
+    def name(self) -> str:
+        return f"{self.engine.name} {self.image.name} {self.image.id}"
+
+    def start(self, launch: Launch) -> AbstractContextManager[Poll]:
+        return self.engine.start(self.image, launch)
+
+    def run(self, launch: Launch) -> bool:
+        """To its end. Whether it worked."""
+        with self.start(launch) as poll:
+            while (code := poll()) is None:
+                time.sleep(0.02)
+        return code == 0
+
+
+def container_name() -> str:
+    """Known before the container exists, in case Ctrl-C comes in between."""
+    return f"goldmatrix-{secrets.token_hex(6)}"
+
+
+def container_variables(launch: Launch) -> dict[str, str]:
+    # NVIDIA's images ask its runtime for every GPU through this variable.
+    return {"HOME": "/tmp", "USER": "goldmatrix", **launch.variables, "NVIDIA_VISIBLE_DEVICES": "void"}
+
+
+def container_workdir(launch: Launch) -> str:
+    """A folder exists in a container only if it is mounted, or leads to a mount."""
+    exists = any(launch.workdir.is_relative_to(p) or p.is_relative_to(launch.workdir) for p in launch.mounts)
+    return str(launch.workdir) if exists else "/tmp"
+
+
+def mount_options(launch: Launch) -> Iterator[str]:
+    """As CSV, since a path may hold commas and colons."""
+    for path, read_only in launch.mounts.items():
+        text = io.StringIO()
+        fields = ["type=bind", f"source={path}", f"destination={path}", *["ro"] * read_only]
+        csv.writer(text, lineterminator="").writerow(fields)
+        yield f"--mount={text.getvalue()}"
+
+
+def signalled(code: int | None) -> int | None:
+    """A container reports a signal as a shell does."""
+    return 128 - code if code and code > 128 else code

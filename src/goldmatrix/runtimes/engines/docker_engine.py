@@ -1,0 +1,211 @@
+"""Docker, through its SDK."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from goldmatrix.errors import UnavailableError
+from goldmatrix.logins import without_logins
+from goldmatrix.results import Image
+from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, Poll
+from goldmatrix.runtimes.engines.base import (
+    SHARED_MEMORY,
+    Build,
+    Builder,
+    container_name,
+    container_variables,
+    container_workdir,
+    signalled,
+)
+from goldmatrix.runtimes.engines.names import digest_among
+from goldmatrix.runtimes.process import Ran
+
+if TYPE_CHECKING:
+    from docker import DockerClient
+
+_SOCKETS = ("/var/run/docker.sock", "~/.docker/run/docker.sock")
+_POLL_SECONDS = 0.1
+# Docker keeps these out of an image and its history.
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+
+
+class Docker(Builder):
+    name = "docker"
+
+    def __init__(self) -> None:
+        self._client = _connect()
+
+    def find(self, name: str) -> Image | None:
+        from docker.errors import ImageNotFound
+
+        with _faults(f"Docker can't look for {name}"), contextlib.suppress(ImageNotFound):
+            found = self._client.images.get(name).attrs
+            digest, labels = digest_among(found["RepoDigests"], name), found["Config"].get("Labels") or {}
+            return Image(name=name, id=found["Id"], digest=digest, bytes=found["Size"], labels=labels)
+        return None
+
+    def pull(self, name: str, log: Path) -> Ran:
+        return _follow(f"pull {name}", lambda: self._client.api.pull(name, stream=True, decode=True), log)
+
+    def push(self, name: str, log: Path) -> Ran:
+        return _follow(f"push {name}", lambda: self._client.api.push(name, stream=True, decode=True), log)
+
+    def build(self, build: Build, log: Path) -> Ran:
+        proxies = {name: os.environ[name] for name in _PROXIES if build.network and name in os.environ}
+        return _follow(
+            f"build {build.name}",
+            lambda: self._client.api.build(
+                path=str(build.context),
+                tag=build.name,
+                buildargs={**proxies, **build.arguments},
+                labels=dict(build.labels),
+                target=build.stage or None,
+                network_mode="host" if build.network else "none",
+                rm=True,
+                forcerm=True,
+                decode=True,
+                use_config_proxy=build.network,
+            ),
+            log,
+        )
+
+    def save(self, image: Image, archive: Path, log: Path) -> Ran:
+        def write() -> list[dict[str, Any]]:
+            with archive.open("wb") as file:
+                file.writelines(self._client.api.get_image(image.id))
+            return []
+
+        return _follow(f"save {image.name}", write, log)
+
+    @contextlib.contextmanager
+    def start(self, image: Image, launch: Launch) -> Iterator[Poll]:
+        from docker.errors import NotFound
+
+        doing, name = f"Docker can't run python3 in {image.name}", container_name()
+        if launch.gpus:
+            doing += " on the GPU (that needs the NVIDIA Container Toolkit; --runtime venv doesn't)"
+        with _faults(doing):
+            try:
+                created = self._client.containers.create(image.id, name=name, **self._options(launch))
+                created.start()
+                with _logging(created, launch.log):
+                    yield _poller(created)
+            finally:
+                with contextlib.suppress(NotFound):
+                    self._client.api.remove_container(name, force=True, v=True)
+
+    def _options(self, launch: Launch) -> dict[str, Any]:
+        from docker.types import DeviceRequest, LogConfig, Mount
+
+        # In a rootless engine it is root who owns files as the caller.
+        rootless = any("rootless" in option for option in self._client.info().get("SecurityOptions") or [])
+        gpus = {"NVIDIA_VISIBLE_DEVICES": ",".join(launch.gpus)} if launch.gpus else {}
+        return {
+            "entrypoint": ["python3"],
+            "command": list(launch.arguments),
+            "environment": container_variables(launch) | gpus,
+            "use_config_proxy": False,
+            "working_dir": container_workdir(launch),
+            "user": "0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
+            "mounts": [Mount(str(path), str(path), "bind", only) for path, only in launch.mounts.items()],
+            "network_mode": "default" if launch.network else "none",
+            "device_requests": [DeviceRequest(device_ids=list(launch.gpus), capabilities=[["gpu"]])]
+            * bool(launch.gpus),
+            "shm_size": SHARED_MEMORY,
+            "init": True,  # as process 1, the worker would ignore signals
+            "log_config": LogConfig(type="json-file"),
+            "labels": {"org.goldmatrix.log": str(launch.log)},
+        }
+
+
+def _connect() -> "DockerClient":
+    """The engine on this machine. One elsewhere can't mount the run's folder."""
+    sockets = [f"unix://{path}" for name in _SOCKETS if (path := Path(name).expanduser()).exists()]
+    address = os.environ.get("DOCKER_HOST") or next(iter(sockets), "")
+    if not address:
+        raise UnavailableError("no Docker engine has a socket here, and DOCKER_HOST is not set")
+    if not address.startswith("unix://"):
+        raise UnavailableError(f"the engine at {without_logins(address)} is not on a local socket")
+    import docker
+
+    with _faults(f"no Docker engine answers at {address}"):
+        with contextlib.closing(docker.DockerClient(address, timeout=5)) as probe:
+            version, parts = probe.api.api_version, probe.version().get("Components") or []
+        # Its socket accepts a request for a GPU, and gives none.
+        if any("Podman" in part["Name"] for part in parts):
+            raise UnavailableError(f"the engine at {address} is Podman, which takes --runtime podman")
+        return docker.DockerClient(address, version=version, timeout=600)
+
+
+@contextlib.contextmanager
+def _faults(doing: str) -> Iterator[None]:
+    from docker.errors import DockerException
+    from requests import RequestException
+    from urllib3.exceptions import HTTPError
+
+    try:
+        yield
+    except (DockerException, RequestException, HTTPError) as error:
+        cause = getattr(error, "explanation", None) or error
+        raise UnavailableError(f"{doing}: {without_logins(str(cause))}") from None
+
+
+def _follow(command: str, request: Callable[[], Iterable[dict[str, Any]]], log: Path) -> Ran:
+    """The engine reports a failure that comes midway inside its stream, not by raising."""
+    texts: list[str] = []
+    with log.open("a", encoding="utf-8", buffering=1) as file:
+        file.write(f"$ docker {command}\n")
+
+        def note(text: str) -> None:
+            texts.append(without_logins(text.rstrip()) + "\n")
+            file.write(texts[-1])
+
+        try:
+            with _faults("Docker"):
+                for event in request():
+                    if "error" in event:
+                        raise UnavailableError(event["error"])
+                    text = str(event.get("stream") or event.get("status") or "")
+                    if text.strip() and not event.get("progress"):
+                        note(text.replace("\x1b[91m", "").replace("\x1b[0m", ""))
+        except UnavailableError as error:
+            note(str(error))
+            return Ran(False, "".join(texts))
+    return Ran(True, "".join(texts))
+
+
+@contextlib.contextmanager
+def _logging(container: Any, log: Path) -> Iterator[None]:
+    """Copies its output as it comes, and stops it at the end."""
+    output = container.logs(stream=True, follow=True)
+
+    def copy() -> None:
+        with contextlib.suppress(UnavailableError), _faults(""), log.open("ab", buffering=0) as file:
+            file.writelines(output)
+
+    thread = threading.Thread(target=copy, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        container.stop(timeout=STOP_GRACE_SECONDS)
+        thread.join(10)
+
+
+def _poller(container: Any) -> Poll:
+    last_asked = 0.0
+
+    def poll() -> int | None:
+        nonlocal last_asked
+        if time.monotonic() - last_asked < _POLL_SECONDS:
+            return None
+        container.reload()
+        last_asked = time.monotonic()
+        state = container.attrs["State"]
+        return None if state["Running"] else signalled(state["ExitCode"])
+
+    return poll

@@ -1,0 +1,101 @@
+"""Podman, through its command line: it needs no service, and its socket ignores a request for a GPU."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from goldmatrix.errors import UnavailableError
+from goldmatrix.results import Image
+from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, Poll, last_lines
+from goldmatrix.runtimes.engines.base import (
+    SHARED_MEMORY,
+    Build,
+    Builder,
+    container_name,
+    container_variables,
+    container_workdir,
+    mount_options,
+    signalled,
+)
+from goldmatrix.runtimes.engines.names import digest_among, qualified
+from goldmatrix.runtimes.process import Ran, ask, process_group, run_logged
+
+_ITS_OWN_FAULTS = (125, 126, 127)
+
+
+class Podman(Builder):
+    name = "podman"
+
+    def __init__(self) -> None:
+        if not shutil.which("podman"):
+            raise UnavailableError("podman is not on PATH")
+
+    def find(self, name: str) -> Image | None:
+        worked, answer = ask(["podman", "image", "inspect", name])
+        if not worked and ("image not known" in answer or "no such image" in answer.lower()):
+            return None
+        if not worked:
+            raise UnavailableError(f"Podman can't look for {name}: {answer}")
+        found = json.loads(answer)[0]
+        return Image(
+            name=name,
+            id=f"sha256:{found['Id']}",
+            digest=digest_among(found["RepoDigests"], name),
+            bytes=found["Size"],
+            labels=found["Labels"] or {},
+        )
+
+    def pull(self, name: str, log: Path) -> Ran:
+        return run_logged(["podman", "pull", qualified(name)], log)
+
+    def push(self, name: str, log: Path) -> Ran:
+        with tempfile.NamedTemporaryFile("r") as digest:
+            worked, output = run_logged(["podman", "push", "--digestfile", digest.name, name], log)
+            return Ran(worked, output + Path(digest.name).read_text())
+
+    def build(self, build: Build, log: Path) -> Ran:
+        command = ["podman", "build", "--pull-never", "--force-rm", "--tag", build.name]
+        command += ["--network=host"] if build.network else ["--network=none", "--http-proxy=false"]
+        command += [f"--build-arg={name}={value}" for name, value in build.arguments.items()]
+        command += [f"--label={name}={value}" for name, value in build.labels.items()]
+        command += ["--target", build.stage] if build.stage else []
+        return run_logged([*command, str(build.context)], log)
+
+    def save(self, image: Image, archive: Path, log: Path) -> Ran:
+        return run_logged(["podman", "save", "--output", str(archive), image.id], log)
+
+    @contextlib.contextmanager
+    def start(self, image: Image, launch: Launch) -> Iterator[Poll]:
+        name = container_name()
+        command = ["podman", "run", "--name", name, "--rm", "--pull=never", "--init", "--log-driver=none"]
+        # Its root is the caller. SELinux would keep the mounts and the GPU from it.
+        command += ["--user=0:0", "--security-opt=label=disable", "--http-proxy=false", "--env-host=false"]
+        command += [
+            f"--shm-size={SHARED_MEMORY}",
+            f"--workdir={container_workdir(launch)}",
+            *mount_options(launch),
+        ]
+        command += ["--network=none"] * (not launch.network)
+        command += [f"--device=nvidia.com/gpu={uuid}" for uuid in launch.gpus]
+        command += [f"--env={key}={value}" for key, value in container_variables(launch).items()]
+        command += ["--entrypoint=python3", image.id, *launch.arguments]
+        hint = " on the GPU (that needs 'nvidia-ctk cdi generate', from 1.15 on)" * bool(launch.gpus)
+        with launch.log.open("ab") as log, process_group(command, stdout=log) as process:
+
+            def poll() -> int | None:
+                if process.poll() in _ITS_OWN_FAULTS:
+                    raise UnavailableError(
+                        f"Podman can't run python3 in {image.name}{hint}:{last_lines(launch.log, 3)}"
+                    )
+                return signalled(process.returncode)
+
+            try:
+                yield poll
+            finally:
+                if process.poll() is None:
+                    ask(["podman", "stop", "--ignore", f"--time={STOP_GRACE_SECONDS}", name])
+                    process.terminate()  # it may not have made the container yet
+                ask(["podman", "rm", "--ignore", "--force", "--volumes", name])

@@ -1,0 +1,98 @@
+"""A commit of a git repository, patched. The user's own git gets it, so no login reaches an image."""
+
+import codecs
+import contextlib
+import hashlib
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from goldmatrix.errors import UnavailableError
+from goldmatrix.files import write_text
+from goldmatrix.logins import without_logins
+from goldmatrix.runtimes.base import last_lines
+from goldmatrix.runtimes.process import ask, run_logged
+
+
+@dataclass(frozen=True)
+class Checkout:
+    url: str
+    commit: str
+    patches: Sequence[Path]
+
+    @classmethod
+    def of(cls, url: str, ref: str, patches: Sequence[Path], cache: Path) -> "Checkout":
+        is_commit = re.fullmatch("[0-9a-fA-F]{40}", ref)
+        return cls(url, ref.lower() if is_commit else _commit_of(url, ref, cache), patches)
+
+    @property
+    def patch_digests(self) -> list[str]:
+        return [hashlib.sha256(_as_written(patch)).hexdigest()[:12] for patch in self.patches]
+
+    def make(self, folder: Path, log: Path) -> None:
+        def git(*arguments: str) -> bool:
+            # Submodules may be local where the repository is.
+            local = ["-c", "protocol.file.allow=always"] * self.url.startswith(("/", "file:"))
+            command = ["git", "-C", str(folder), "-c", "core.autocrlf=false", *local, *arguments]
+            return run_logged(command, log, GIT_TERMINAL_PROMPT="0").worked
+
+        def require(worked: bool, failure: str) -> None:
+            if not worked:
+                raise UnavailableError(f"{failure}:{last_lines(log)}")
+
+        folder.mkdir(parents=True)
+        # Not every server gives a commit alone.
+        fetched = (
+            git("init", "--quiet")
+            and git("remote", "add", "--", "origin", self.url)
+            and (
+                git("fetch", "--depth=1", "origin", self.commit)
+                or git("fetch", "origin", "+refs/*:refs/all/*")
+            )
+            and git("checkout", "--quiet", "--detach", self.commit)
+        )
+        require(fetched, f"git can't get {self.commit[:12]} from {without_logins(self.url)}")
+        submodules = ["submodule", "update", "--init", "--recursive", "--jobs=8"]
+        require(git(*submodules, "--depth=1") or git(*submodules), "git can't get the submodules")
+        git("remote", "remove", "origin")
+        for patch in self.patches:
+            (folder / ".git" / "patch").write_bytes(_as_written(patch))
+            require(git("apply", "--verbose", ".git/patch"), f"{patch} doesn't apply to {self.commit[:12]}")
+
+
+def _commit_of(url: str, ref: str, cache: Path) -> str:
+    """A branch is asked for every time. A tag is remembered, for machines that can't reach the server."""
+    if not shutil.which("git"):
+        raise UnavailableError(
+            f"git is not on PATH, so '{ref}' can't be looked up. Give the commit as the ref"
+        )
+    memory = cache / "tags" / hashlib.sha256(f"{without_logins(url)} {ref}".encode()).hexdigest()[:32]
+    worked, answer = ask(["env", "GIT_TERMINAL_PROMPT=0", "git", "ls-remote", "--", url, ref, f"{ref}^{{}}"])
+    if not worked:
+        with contextlib.suppress(OSError):
+            return memory.read_text(encoding="utf-8")
+        raise UnavailableError(
+            f"git can't look up '{ref}' in {without_logins(url)}: {answer}. A whole commit needs no lookup"
+        )
+    commits = {name: commit for commit, name in map(str.split, answer.splitlines())}
+    for name in (f"{ref}^{{}}", ref, f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
+        if name in commits:
+            if name.startswith("refs/tags/"):
+                write_text(memory, commits[name])
+            return commits[name]
+    raise UnavailableError(
+        f"{without_logins(url)} has no tag or branch '{ref}'. Set ref; a commit needs all its 40 digits"
+    )
+
+
+def _as_written(patch: Path) -> bytes:
+    """Without what an editor or a shell on Windows adds."""
+    content = patch.read_bytes()
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", errors="replace").encode()
+    content = content.removeprefix(codecs.BOM_UTF8)
+    if content.count(b"\n") == content.count(b"\r\n"):
+        content = content.replace(b"\r\n", b"\n")
+    return content if content.endswith(b"\n") else content + b"\n"

@@ -1,0 +1,135 @@
+"""Compiles torch in the toolchain's container, and installs that wheel by the pip recipe."""
+
+import dataclasses
+import os
+import shutil
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from goldmatrix.cell import numbers
+from goldmatrix.errors import UnavailableError
+from goldmatrix.files import shipped
+from goldmatrix.logins import without_logins
+from goldmatrix.runtimes.base import Launch, alone, last_lines, short_digest
+from goldmatrix.runtimes.engines.base import Container
+from goldmatrix.runtimes.images.checkout import Checkout
+from goldmatrix.runtimes.images.pip_recipe import System, install, steps_digest
+from goldmatrix.runtimes.images.toolchain import Toolchain
+from goldmatrix.runtimes.images.workshop import Workshop
+from goldmatrix.runtimes.packages import Packages, numpy_for
+
+_BYTES_FOR_A_JOB = 3 << 30
+
+
+@dataclass(frozen=True)
+class SourceRecipe:
+    packages: Packages
+    checkout: Checkout
+    toolchain: Toolchain
+    variables: Mapping[str, str]  # the user's
+    requirements: Sequence[str]  # for the build
+
+    @property
+    def title(self) -> str:
+        return f"source:{self.packages.title}"
+
+    @property
+    def ingredients(self) -> Mapping[str, Any]:
+        return {**self.packages.ingredients, **self._of_the_wheel, "steps": steps_digest("pip.Dockerfile")}
+
+    @property
+    def _of_the_wheel(self) -> Mapping[str, Any]:
+        return {
+            "commit": self.checkout.commit,
+            "patches": self.checkout.patch_digests,
+            "toolchain": self.toolchain.ingredients,
+            "settings": {name: value for name, value in self._settings.items() if name != "MAX_JOBS"},
+            "build_requirements": sorted(map(without_logins, self.requirements)),
+            "build_steps": steps_digest("compile_torch.py"),
+        }
+
+    @property
+    def _settings(self) -> dict[str, str]:
+        tools = self.toolchain
+        settings = {
+            # The tag v1.7.1 calls itself 1.7.0a0.
+            "PYTORCH_BUILD_VERSION": f"{self.packages.wheel.torch}+git{self.checkout.commit[:7]}",
+            "PYTORCH_BUILD_NUMBER": "1",
+            "BUILD_TEST": "0",
+            "BLAS": "OpenBLAS",
+            "USE_CUDA": str(int(bool(tools.cuda))),
+        }
+        if tools.cuda:
+            settings["TORCH_CUDA_ARCH_LIST"] = ";".join(self.packages.wheel.capabilities)
+            settings |= {"USE_CUDNN": "1", "USE_STATIC_CUDNN": "0", "USE_NCCL": "1"}
+        if tools.nccl:
+            settings |= {"USE_SYSTEM_NCCL": "1", "USE_STATIC_NCCL": "0"}
+        return settings | dict(self.variables)
+
+    def build(self, workshop: Workshop, name: str, labels: Mapping[str, str]) -> None:
+        workshop = workshop.with_builder()
+        folder = workshop.cache / "wheels" / f"{self.packages.title}-{short_digest(self._of_the_wheel)}"
+        with alone(folder.with_name(f"{folder.name}.lock"), "this wheel", workshop.say):
+            if folder.exists():
+                workshop.say(f"reusing the wheel in {folder}")
+            else:
+                self._compile(workshop, folder)
+        libraries = self.toolchain.stage("libraries", workshop, self.packages.index)
+        packages = dataclasses.replace(self.packages, built=next(folder.glob("torch-*.whl")))
+        install(packages, libraries, workshop, name, labels)
+
+    def _compile(self, workshop: Workshop, result: Path) -> None:
+        """A failure leaves its folder, for a look at CMake's logs."""
+        work, compiler_cache = workshop.cache / "builds" / result.name, workshop.cache / "ccache"
+        shutil.rmtree(work, ignore_errors=True)
+        compiler_cache.mkdir(exist_ok=True)
+        workshop.say(f"checking out {self.checkout.commit[:12]}")
+        self.checkout.make(work / "source", workshop.log)
+        self._check_version(work / "source" / "version.txt")
+        toolchain = self.toolchain.stage("toolchain", workshop, self.packages.index)
+        download = System.of(toolchain, workshop).download(work / "requirements")
+        self.packages.index.require(
+            [*download, *self._tools(work / "source")], "the build's tools", workshop.log
+        )
+        shutil.copyfile(shipped("images") / "compile_torch.py", work / "compile_torch.py")
+        workshop.say(f"compiling torch, which can take hours. Its log is {workshop.log}")
+        settings = {"MAX_JOBS": str(_jobs()), **self._settings, "CCACHE_DIR": str(compiler_cache)}
+        launch = Launch(
+            [str(work / "compile_torch.py")], work, workshop.log, settings, writable=[work, compiler_cache]
+        )
+        if not Container(workshop.engine, toolchain).run(launch):
+            raise UnavailableError(f"torch failed to compile in {work}:{last_lines(workshop.log, 20)}")
+        if not list(work.glob("wheel/torch-*.whl")):
+            raise UnavailableError(f"the build in {work} gave no wheel named torch. Check the source's url")
+        (work / "wheel").replace(result)
+        shutil.rmtree(work, ignore_errors=True)
+
+    def _check_version(self, file: Path) -> None:
+        """The build is told the cell's version, so only this can show that the ref is another release."""
+        found, wanted = file.read_text().strip() if file.exists() else "", self.packages.wheel.torch
+        if found and numbers(found)[:2] != numbers(wanted)[:2]:
+            raise UnavailableError(
+                f"the commit {self.checkout.commit[:12]} is torch {found}, not {wanted}. Change torch or ref"
+            )
+
+    def _tools(self, source: Path) -> list[str]:
+        release = numbers(self.packages.wheel.torch)
+        tools = ["pip", "wheel", "ninja", numpy_for(self.packages.wheel), *self.requirements]
+        # CMake 4 refuses their submodules, and later setuptools lack parts of distutils.
+        tools += ["cmake<4" if release < (2, 8) else "cmake", "setuptools" + "<=59.5.0" * (release < (1, 11))]
+        project, listed = source / "pyproject.toml", source / "requirements.txt"
+        try:
+            declared = tomllib.loads(project.read_text()).get("build-system", {}) if project.exists() else {}
+        except ValueError as error:
+            raise UnavailableError(f"{project}: {error}") from None
+        return [*tools, *declared.get("requires", ["--requirement", str(listed)] * listed.exists())]
+
+
+def _jobs() -> int:
+    """A job for each core would run out of memory on most machines."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(1, min(cores, memory // _BYTES_FOR_A_JOB))

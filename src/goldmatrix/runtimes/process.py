@@ -1,0 +1,68 @@
+"""Runs other programs: with no prompt, no secret in their log, and no child left behind."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from goldmatrix.errors import UnavailableError
+from goldmatrix.logins import without_logins
+from goldmatrix.runtimes.base import STOP_GRACE_SECONDS
+
+
+class Ran(NamedTuple):
+    worked: bool
+    output: str
+
+
+def environment(*, isolated: bool) -> dict[str, str]:
+    """This process's variables, and if ``isolated``, none that would make a venv another stack."""
+    dropped = ("PYTHONPATH", "PYTHONHOME", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") if isolated else ()
+    return {name: value for name, value in os.environ.items() if name not in dropped}
+
+
+@contextlib.contextmanager
+def process_group(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """A process that Ctrl-C doesn't reach, and that ends with all its children when the block does."""
+    options = {"stderr": subprocess.STDOUT, **options}
+    try:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+    except OSError as error:
+        raise UnavailableError(f"can't start {command[0]}: {error.strerror}") from None
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(STOP_GRACE_SECONDS)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run_logged(command: Sequence[str], log: Path, **variables: str) -> Ran:
+    lines = []
+    with (
+        log.open("a", encoding="utf-8", buffering=1) as file,
+        process_group(command, env=environment(isolated=True) | variables, stdout=subprocess.PIPE) as process,
+    ):
+        file.write(f"$ {without_logins(shlex.join(command))}\n")
+        assert process.stdout is not None
+        with process.stdout:
+            for line in process.stdout:
+                lines.append(without_logins(line.decode(errors="replace")))
+                file.write(lines[-1])
+        return Ran(process.wait() == 0, "".join(lines))
+
+
+def ask(command: Sequence[str]) -> Ran:
+    """The output is the answer, free of warnings, or else the complaint."""
+    with process_group(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        answer, complaint = (part.decode(errors="replace") for part in process.communicate())
+    if process.returncode:
+        return Ran(False, without_logins(" ".join(complaint.split())[-600:]))
+    return Ran(True, answer)

@@ -1,0 +1,132 @@
+"""Builds, pulls, pushes and lists the images of the selected cells. It needs none of their hardware."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from goldmatrix.cell import ENGINES, Cell
+from goldmatrix.errors import UnavailableError, UsageError
+from goldmatrix.files import cache_folder
+from goldmatrix.matrix import Selector, require_matrix
+from goldmatrix.report import ImageState, Progress
+from goldmatrix.runners import stack_key
+from goldmatrix.runtimes import Workshop
+from goldmatrix.workflow.project import Project
+from goldmatrix.workflow.request import Request
+from goldmatrix.workflow.selection import check_runtime, runner_of
+
+
+@dataclass
+class _Stack:
+    cell: Cell  # stands for all that share the image
+    runtime: str  # empty for the first engine that is here
+    state: ImageState
+
+
+def build(project: Project, request: Request) -> list[ImageState]:
+    def obtain(stack: _Stack, workshop: Workshop) -> None:
+        stack.state.image = project.provisioner.container(stack.cell, workshop, rebuild=request.rebuild).image
+
+    return _for_each(project, _stacks(project, request), obtain)
+
+
+def pull(project: Project, request: Request) -> list[ImageState]:
+    def download(stack: _Stack, workshop: Workshop) -> None:
+        workshop.pull(stack.state.name)
+        stack.state.image = project.provisioner.container(stack.cell, workshop).image
+
+    stacks = _stacks(project, request)
+    _require_registry(project, stacks)
+    return _for_each(project, stacks, download)
+
+
+def push(project: Project, request: Request) -> list[ImageState]:
+    def upload(stack: _Stack, workshop: Workshop) -> None:
+        digest, image = (
+            workshop.push(stack.state.name),
+            project.provisioner.container(stack.cell, workshop).image,
+        )
+        stack.state.image = image.model_copy(update={"digest": digest})
+
+    stacks = [stack for stack in _stacks(project, request) if not stack.cell.image]
+    if not stacks:
+        raise UsageError("the selected cells name ready images, which are not goldmatrix's to push.")
+    _require_registry(project, stacks)
+    return _for_each(project, stacks, upload)
+
+
+def survey(project: Project, request: Request) -> list[ImageState]:
+    """Like ``plan``, it takes every cell by default, and it needs no engine."""
+    stacks = _stacks(project, request, everything=True)
+    for stack in stacks:
+        with _noting_faults(stack.state):
+            stack.state.name = project.provisioner.image_name(stack.cell)
+            try:
+                stack.state.runtime = project.provisioner.runtime_for(stack.cell, stack.runtime, ENGINES)
+            except UnavailableError:
+                if request.runtime:
+                    raise
+            else:
+                stack.state.image = project.provisioner.engine(stack.state.runtime).find(stack.state.name)
+    return [stack.state for stack in stacks]
+
+
+def _stacks(project: Project, request: Request, *, everything: bool = False) -> list[_Stack]:
+    check_runtime(request, ENGINES)
+    selector = Selector.from_options(request.selectors(), project.tables)
+    everything = everything or request.all or bool(selector.axes)
+    stacks: dict[object, _Stack] = {}
+    for cell in require_matrix(project.matrix).require(selector):
+        runner = runner_of(project, request, cell)
+        if not runner.python and (
+            everything or not (cell.build == "source" or project.local.host.lacks(cell))
+        ):
+            runtime = runner.runtime if runner.runtime in ENGINES else ""
+            stack = stacks.setdefault((stack_key(cell), runtime), _Stack(cell, runtime, ImageState()))
+            stack.state.cells.append(cell.id)
+    if not stacks:
+        raise UsageError(
+            "the selected cells use their runner's python, and need no image. --runtime gives them one."
+            if everything
+            else "this machine has no cell with a pip or ready image to run. Select cells, or take --all."
+        )
+    return list(stacks.values())
+
+
+def _require_registry(project: Project, stacks: list[_Stack]) -> None:
+    matrix = require_matrix(project.matrix)
+    if not matrix.settings.images.registry and not all(stack.cell.image for stack in stacks):
+        raise matrix.document.fault(("images",), "there is no registry. Add images: {registry: HOST/PATH}.")
+
+
+def _for_each(
+    project: Project, stacks: list[_Stack], act: Callable[[_Stack, Workshop], None]
+) -> list[ImageState]:
+    """One that fails doesn't stop the others."""
+    progress, provisioner = Progress(), project.provisioner
+    for number, stack in enumerate(stacks, 1):
+        with (
+            progress.working_on(f"[{number}/{len(stacks)}] {stack.cell.id}") as line,
+            _noting_faults(stack.state),
+        ):
+            stack.state.runtime = provisioner.runtime_for(stack.cell, stack.runtime, ENGINES)
+            stack.state.name = provisioner.image_name(stack.cell)
+            log = _new_log(stack.cell)
+            act(stack, provisioner.workshop(stack.state.runtime, log, line.say))
+            log.unlink(missing_ok=True)
+    return [stack.state for stack in stacks]
+
+
+@contextlib.contextmanager
+def _noting_faults(state: ImageState) -> Iterator[None]:
+    try:
+        yield
+    except (UnavailableError, OSError) as error:
+        state.fault = str(error)
+
+
+def _new_log(cell: Cell) -> Path:
+    (cache_folder() / "logs").mkdir(parents=True, exist_ok=True)
+    return cache_folder() / "logs" / f"{cell.id}-{os.getpid()}.log"

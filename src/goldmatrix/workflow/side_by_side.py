@@ -1,0 +1,50 @@
+"""Runs as many GPU cells at once as the machine has GPUs for."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
+
+from goldmatrix.cell import Cell
+from goldmatrix.runners import Host
+
+
+class SideBySide:
+    """Leaving it waits for all. Ctrl-C, or an error in one, sets ``stopping`` for the others."""
+
+    def __init__(self, host: Host, stopping: threading.Event) -> None:
+        self._host, self._stopping = host, stopping
+        self._lanes: dict[str, ThreadPoolExecutor] = {}  # by the type of GPU
+        self._started: list[Future[None]] = []
+
+    def __enter__(self) -> "SideBySide":
+        return self
+
+    def start(self, cell: Cell, work: Callable[[], None]) -> None:
+        """A cell that has nothing to run beside is done when this returns."""
+        if not (cell.needs_gpu and len(self._host.gpus) > 1):
+            return work()
+        if cell.gpu not in self._lanes:
+            self._lanes[cell.gpu] = ThreadPoolExecutor(len(self._host.gpus_for(cell)))
+        return self._started.append(self._lanes[cell.gpu].submit(self._guarded, work))
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            if not self._stopping.is_set():
+                work()
+        except BaseException:
+            self._stopping.set()
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            for future in self._started if error is None else ():
+                future.exception()
+        finally:
+            self._stopping.set()
+            for lane in self._lanes.values():
+                lane.shutdown()
+        # A cell that was only told to stop raises KeyboardInterrupt, which must not hide the cause.
+        errors = [found for future in self._started if (found := future.exception())]
+        if cause := next((found for found in errors if not isinstance(found, KeyboardInterrupt)), None):
+            raise cause

@@ -1,0 +1,199 @@
+"""Images in real engines and a real registry. Their wheels are empty, so they build in seconds."""
+
+import json
+import secrets
+import sys
+import tarfile
+
+import pytest
+
+from goldmatrix.cell import ENGINES
+from support import servers
+from support.gpus import A100, machine_with
+from support.wheels import make_wheel
+from support.workspace import Workspace
+
+GPU = "{gpu: [a100, h100], torch: 2.13.0, cuda: 12.6, cudnn: 9.12, precision: [strict, tf32]}"
+CPU = "{cpu: [native, generic], torch: 2.13.0}"
+
+
+class Project(Workspace):
+    def __init__(self, folder, site):
+        super().__init__(folder)
+        self.environment |= site.environment
+        self._images = {"base": site.base, "gpu_base": site.base, "wheels": "wheels"}
+        self._images["registry"] = f"{site.registry}/{secrets.token_hex(4)}"
+        wheels = self.folder / "wheels"
+        make_wheel(wheels, "torch", "2.13.0+cpu", code=f"raise ImportError('{secrets.token_hex(4)}')")
+        make_wheel(wheels, "torch", "2.13.0+cu126", requires=["nvidia-cudnn-cu12==9.10.2.21"])
+        make_wheel(wheels, "numpy", "2.0")
+        for version in ("9.10.2.21", "9.12.0.46"):
+            make_wheel(wheels, "nvidia_cudnn_cu12", version)
+        self.matrix(CPU)
+
+    def matrix(self, *blocks, more="", **images):
+        self.write(
+            "matrix.yaml",
+            f"matrix: [{', '.join(blocks)}]\nimages: {json.dumps(self._images | images)}\n{more}",
+        )
+
+    def image(self, *arguments, **environment):
+        (only,) = self("images", *arguments, "--json", **environment).expect(0).json["images"]
+        return only
+
+
+@pytest.fixture
+def project(tmp_path, site):
+    yield Project(tmp_path / "project", site)
+    assert site.leftovers() == []
+
+
+def test_cells_that_differ_in_gpu_or_precision_share_an_image_whose_tag_follows_all_else(project, site):
+    project.matrix(GPU)
+    first = project.image("list")
+    assert (len(first["cells"]), first["image"]) == (4, None)
+    assert project.image("list", "--gpu", "h100", "--precision", "tf32")["name"] == first["name"]
+    names = [first["name"]]
+    for block, changes in [
+        (GPU.replace("9.12", "9.13"), {}),
+        (GPU, {"gpu_base": f"{site.registry}/base:other"}),
+        (GPU, {"more": "worker: {requirements: six}"}),
+    ]:
+        project.matrix(block, **changes)
+        names.append(project.image("list")["name"])
+    assert len(set(names)) == len(names)
+
+
+def test_a_gpu_cell_gets_its_own_cudnn_and_asks_each_engine_for_its_gpu_alone(project, site):
+    project.matrix(GPU)
+    second_of_two = machine_with(A100, A100) | {"CUDA_VISIBLE_DEVICES": "1"}
+    chosen = ["run", "--gpu", "a100", "--precision", "strict"]
+    done = project(*chosen, **second_of_two).expect(3, "NVIDIA Container Toolkit", "capabilities: [[gpu]]")
+    assert done.cell["gpus"] == ["GPU-1000aaaa"]
+    installed = site.output_of(done.cell["image"]["name"], "ls", "/opt/stack")
+    assert "nvidia_cudnn_cu12-9.12.0.46.dist-info" in installed
+    assert "9.10.2.21" not in installed
+
+    done = project(*chosen, "--runtime", site.needs("podman"), **second_of_two)
+    done.expect(3, "building ", "nvidia-ctk cdi generate", "nvidia.com/gpu=GPU-1000aaaa")
+    assert "GPU-0000aaaa" not in done.text
+
+
+def test_two_jobs_on_one_machine_build_an_image_once(project):
+    jobs = [project.start("images", "build") for _ in range(2)]
+    texts = [project.finish(job).expect(0).text for job in jobs]
+    assert sorted("building" in text for text in texts) == [False, True]
+
+
+def test_apptainer_alone_builds_a_pip_image_and_pulls_a_pushed_one(project, site):
+    alone = {"DOCKER_HOST": "unix:///nowhere"}
+    chosen = ["--runtime", site.needs("apptainer")]
+    built = project.image("build", *chosen, **alone)["image"]
+    assert json.loads(built["labels"]["org.goldmatrix.recipe"])["base"] == site.base
+    # The error comes from the wheel, so the worker found it.
+    done = project("run", "--cpu", "native", *chosen, **alone).expect(
+        3, "the worker stopped", "ImportError: "
+    )
+    assert done.cell["image"] == built
+    assert "building" not in done.text
+    project("images", "push", *chosen).expect(3, "Push from Docker or Podman")
+
+    project.image("build", "--runtime", site.needs("podman"))
+    project.image("push", "--runtime", "podman")
+    pulled = project.image("pull", *chosen, **alone)["image"]
+    assert pulled["id"] != built["id"]
+    assert pulled["labels"]["org.goldmatrix.recipe"] == built["labels"]["org.goldmatrix.recipe"]
+
+
+def test_a_sif_follows_the_docker_image_that_it_was_made_of(project, site):
+    name = f"{site.registry}/moving:latest"
+    project.matrix(f"{{cpu: native, torch: 2.13.0, image: '{name}'}}")
+    origins = []
+    for text in ("first", "second"):
+        with tarfile.open(project.folder / "image.tar", "w") as archive:
+            archive.add(project.write(text, text), text)
+        site.docker.api.import_image(str(project.folder / "image.tar"), name.rpartition(":")[0])
+        origins.append(site.docker.images.get(name).id)
+        assert (
+            project.image("build", "--runtime", site.needs("apptainer"))["image"]["converted_from"]
+            == origins[-1]
+        )
+    assert len(set(origins)) == 2
+    assert len(list((project.folder.parent / "cache" / "sif").glob("*.sif"))) == 1
+
+
+@pytest.mark.parametrize("runtime", ENGINES)
+def test_a_registry_that_is_down_is_an_error_and_other_cells_go_on(project, site, runtime):
+    down = f"127.0.0.1:{servers.free_port()}"
+    runners = {"own": {"cpu": "generic", "python": sys.executable}, "other": {"runtime": site.needs(runtime)}}
+    project.matrix(CPU, registry=down, more=f"runners: {json.dumps(runners)}")
+    done = project("run", "-k", "::softmax[float32").expect(
+        3, f"can't pull {down}/pip:", "refused", "install.log"
+    )
+    assert [cell["status"] for cell in done.results["cells"]] == ["unrun", "passed"]
+    assert "building" not in done.text
+
+
+def test_a_pull_that_breaks_midway_never_leaves_the_old_image_in_use(project, site):
+    project.image("build")
+    pushed = project.image("push")
+    name, blobs = pushed["name"], site.storage / "docker/registry/v2/blobs/sha256"
+
+    def blob(digest):
+        return blobs / digest[7:9] / digest[7:] / "data"
+
+    layer = blob(json.loads(blob(pushed["image"]["digest"]).read_text())["layers"][-1]["digest"])
+    layer.write_bytes(bytes(layer.stat().st_size))
+    site.docker.images.remove(name)
+    site.docker.images.get(site.base).tag(name)
+    project("images", "pull").expect(3, f"can't pull the image {name}", "verification failed", "Log: ")
+    project("run", "--cpu", "native").expect(3, "was not made from the recipe that its tag stands for")
+    assert project.image("build", "--rebuild")["image"]["labels"] == pushed["image"]["labels"]
+
+
+def test_a_failed_build_shows_its_step_and_no_login(project, site):
+    container = site.docker.containers.run(
+        site.base, "rm -r /usr/lib/python3/dist-packages/pip", network_mode="none", detach=True
+    )
+    container.wait()
+    container.commit(f"{site.registry}/no-pip")
+    container.remove()
+    project.matrix(
+        CPU,
+        base=f"{site.registry}/no-pip",
+        more="worker: {requirements: 'numpy @ file://me:hunter2@localhost/absent.whl'}",
+    )
+    assert "hunter2" not in project("images", "build").expect(3, "pip failed").text
+    project.matrix(CPU, base=f"{site.registry}/no-pip")
+    project("images", "build").expect(
+        3, "failed at 'RUN python3 -m pip install", "No module named pip", "Log: "
+    )
+    assert project.image("list")["image"] is None
+    project.matrix(CPU, base=f"{site.registry}/absent:1")
+    project("run").expect(3, f"can't pull the base image {site.registry}/absent:1", "--runtime venv")
+
+
+def test_files_that_a_container_writes_belong_to_the_caller(project):
+    # Another user, who can still reach this test's files and the engine's socket.
+    user = ["--reuid=4321", "--regid=4322", "--clear-groups"]
+    capability = [f"--{kind}-caps=+dac_override" for kind in ("inh", "ambient")]
+    project.command = [servers.program("setpriv", "util-linux"), *user, *capability, *project.command]
+    make_wheel(
+        project.folder / "wheels", "torch", "2.13.0+cpu", code="import sys; open(sys.argv[1] + '/mark', 'w')"
+    )
+    done = project("run", "--cpu", "native").expect(3, "the worker stopped")
+    mark = next(done.folder.glob("cells/*/cases/1/mark")).stat()
+    assert (mark.st_uid, mark.st_gid) == (4321, 4322)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["push"], "matrix.yaml:1: there is no registry"),
+        (["build", "--runtime", "venv"], "'venv' is no choice here"),
+        (["build", "--gpu", "t4"], "no cell of matrix.yaml matches"),
+    ],
+)
+def test_wrong_arguments_are_exit_2(workspace, arguments, message):
+    workspace.write("matrix.yaml", f"matrix: {CPU}")
+    workspace("images", *arguments).expect(2, message)
