@@ -6,6 +6,9 @@ from hypothesis import settings
 from support import containers, servers
 from support.workspace import Workspace
 
+# Tests share the cores. Threads that spin while they wait make some of them twenty times slower.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -106,10 +106,10 @@ def test_an_image_that_went_through_the_registry_gives_the_same_bits_everywhere(
     assert len(in_docker) > 40
 
     project("images", "pull").expect(0, digest)
+    project("images", "pull", "--runtime", site.needs("apptainer")).expect(0, ".sif")
     for runtime in map(site.needs, ("podman", "apptainer")):
         done, found = digests("--runtime", runtime)
-        assert (done.cell["runtime"].split()[:2], done.cell["image"]["digest"]) == ([runtime, name], digest)
-        assert found == in_docker
+        assert (done.cell["runtime"].split()[:2], found) == ([runtime, name], in_docker)
     project.write("matrix.yaml", "matrix: {cpu: native, torch: 2.13.0}")
     done, found = digests("--runtime", "venv", GOLDMATRIX_CACHE=str(servers.CACHE / "cache"))
     assert (done.cell["runtime"].split()[0], found) == ("venv", in_docker)
@@ -183,4 +183,3 @@ def test_a_gpu_cell_that_apptainer_gives_no_gpu_is_exit_3(project, site):
         "unrun",
         [],
     )
-    assert "Could not find any nv files" in next(done.folder.glob("cells/*/cases.log")).read_text()

@@ -2,8 +2,10 @@
 
 import json
 import secrets
+import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +50,18 @@ def project(tmp_path, site):
     assert site.leftovers() == []
 
 
+@pytest.fixture
+def user_namespace():
+    """To unpack a SIF as root, Apptainer asks for every capability. A sandbox may withhold some."""
+    with subprocess.Popen(
+        ["unshare", "--user", "sh", "-c", "echo; cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        holder.stdout.readline()
+        for kind in ("uid", "gid"):
+            Path(f"/proc/{holder.pid}/{kind}_map").write_text("0 0 65536")
+        yield ["nsenter", "--user", f"--target={holder.pid}"]
+
+
 def test_cells_that_differ_in_gpu_or_precision_share_an_image_whose_tag_follows_all_else(project, site):
     project.matrix(GPU)
     first = project.image("list")
@@ -85,8 +99,9 @@ def test_two_jobs_on_one_machine_build_an_image_once(project):
     assert sorted("building" in text for text in texts) == [False, True]
 
 
-def test_apptainer_alone_builds_a_pip_image_and_pulls_a_pushed_one(project, site):
+def test_apptainer_alone_builds_a_pip_image_and_pulls_a_pushed_one(project, site, user_namespace):
     alone = {"DOCKER_HOST": "unix:///nowhere"}
+    as_usual, project.command = project.command, [*user_namespace, *project.command]
     chosen = ["--runtime", site.needs("apptainer")]
     built = project.image("build", *chosen, **alone)["image"]
     assert json.loads(built["labels"]["org.goldmatrix.recipe"])["base"] == site.base
@@ -96,6 +111,7 @@ def test_apptainer_alone_builds_a_pip_image_and_pulls_a_pushed_one(project, site
     )
     assert done.cell["image"] == built
     assert "building" not in done.text
+    project.command = as_usual
     project("images", "push", *chosen).expect(3, "Push from Docker or Podman")
 
     project.image("build", "--runtime", site.needs("podman"))

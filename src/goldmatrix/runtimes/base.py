@@ -76,5 +76,5 @@ def last_lines(log: Path, count: int = 8) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 8192))
         output = re.split(r"(?m)^\$ .*", file.read().decode(errors="replace"))[-1]
-    lines = [line[:300] for line in output.splitlines() if line.strip()]
+    lines = [line[:300] for line in re.sub(r"\x1b\[[\d;]*m", "", output).splitlines() if line.strip()]
     return "".join(f"\n  | {line}" for line in lines[-count:]) + f"\n  Log: {log}"

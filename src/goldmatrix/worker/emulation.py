@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from goldmatrix.emulate import tensor_cores
 from goldmatrix.worker.modes import Call, OperatorMode
 from goldmatrix.worker.operators import RECURRENT_LAYERS, name_of
-from goldmatrix.worker.switches import allows_tf32
+from goldmatrix.worker.switches import Switch, allows_tf32
 
 # Each product, with the names of its two factors.
 _FACTORS = {
@@ -41,6 +41,7 @@ class TensorCores(OperatorMode):
 
     def on_call(self, call: Call) -> Any:
         name = name_of(call.operator)
+        switch: Switch
         if name in _FACTORS:
             method, switch = self._product, "rnn" if self._recurrence.is_running() else "matmul"
         elif name in ("convolution", "_convolution", "convolution_backward") and not _is_depthwise(call):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from typing import Any, ContextManager, Iterable
+from typing import Any, ContextManager, Iterable, Literal
 
 import numpy as np
 import torch
+
+Switch = Literal["matmul", "conv", "rnn"]
 
 # Earlier dispatch modes are missing or too different.
 HAS_DISPATCH_MODES = int(torch.__version__.split(".")[0]) >= 2
@@ -77,8 +79,7 @@ def _features(device: str, emulated: str) -> tuple[bool, bool]:
     return from_ampere, from_ampere
 
 
-def allows_tf32(switch: str) -> bool:
-    """``switch`` is matmul, conv or rnn."""
+def allows_tf32(switch: Switch) -> bool:
     backends: Any = torch.backends
     # Once a case has set the newer switches, reading the older ones raises.
     if hasattr(backends.cudnn, "conv"):

@@ -171,7 +171,7 @@ def _follow(command: str, request: Callable[[], Iterable[dict[str, Any]]], log: 
                         raise UnavailableError(event["error"])
                     text = str(event.get("stream") or event.get("status") or "")
                     if text.strip() and not event.get("progress"):
-                        note(text.replace("\x1b[91m", "").replace("\x1b[0m", ""))
+                        note(text)
         except UnavailableError as error:
             note(str(error))
             return Ran(False, "".join(texts))

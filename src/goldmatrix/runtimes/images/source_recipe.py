@@ -1,7 +1,9 @@
 """Compiles torch in the toolchain's container, and installs that wheel by the pip recipe."""
 
 import dataclasses
+import itertools
 import os
+import re
 import shutil
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -101,7 +103,8 @@ class SourceRecipe:
             [str(work / "compile_torch.py")], work, workshop.log, settings, writable=[work, compiler_cache]
         )
         if not Container(workshop.engine, toolchain).run(launch):
-            raise UnavailableError(f"torch failed to compile in {work}:{last_lines(workshop.log, 20)}")
+            lines = _first_errors(workshop.log) + last_lines(workshop.log, 4)
+            raise UnavailableError(f"torch failed to compile in {work}:{lines}")
         if not list(work.glob("wheel/torch-*.whl")):
             raise UnavailableError(f"the build in {work} gave no wheel named torch. Check the source's url")
         (work / "wheel").replace(result)
@@ -126,6 +129,15 @@ class SourceRecipe:
         except ValueError as error:
             raise UnavailableError(f"{project}: {error}") from None
         return [*tools, *declared.get("requires", ["--requirement", str(listed)] * listed.exists())]
+
+
+def _first_errors(log: Path) -> str:
+    """Other jobs, setup.py and pip go on printing long after the cause."""
+    with log.open(errors="replace") as lines:
+        found = (
+            line.strip()[:300] for line in lines if re.search(r": (fatal )?error\b|CMake Error|Error: ", line)
+        )
+        return "".join(f"\n  | {line}" for line in itertools.islice(found, 4)) + "\n  | ..."
 
 
 def _jobs() -> int:

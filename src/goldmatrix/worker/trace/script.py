@@ -95,7 +95,7 @@ class Script:
         self._switches = {
             "threads": torch.get_num_threads(),
             "matmul_tf32": allows_tf32("matmul"),
-            "cudnn_tf32": allows_tf32("convolution"),
+            "cudnn_tf32": allows_tf32("conv"),
         }
         # Saved at once, since the case goes on to change them.
         self._file = io.BytesIO()
