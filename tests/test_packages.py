@@ -66,6 +66,12 @@ def test_a_folder_of_wheels_is_the_only_source(tmp_path, indexes, monkeypatch):
         fetch(tmp_path, Wheel("2.13.0", "cpu"), index=index)
 
 
+def test_a_constraint_on_torch_doesnt_end_the_search(tmp_path, indexes, monkeypatch):
+    (tmp_path / "constraints.txt").write_text("torch<3")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "constraints.txt"))
+    assert fetch(tmp_path, Wheel("2.13.0", "cu130", on_pypi=True))[0] == "2.13.0"
+
+
 def test_a_gpu_cell_never_takes_the_cpu_wheel(tmp_path, indexes):
     indexes("own", "torch", "2.13.0+cpu")
     assert fetch(tmp_path, Wheel("2.13", "cu130", on_pypi=True))[0] == "2.13.0"

@@ -16,7 +16,10 @@ from goldmatrix.runtimes.base import last_lines, short_digest
 from goldmatrix.runtimes.process import Ran, run_logged
 
 _TORCH_INDEX = "https://download.pytorch.org/whl"
-_NO_SUCH_TORCH = re.compile(r"No matching distribution found for torch==")
+# Where the user's constraints name torch, pip reports a missing wheel as a conflict with them.
+_NO_SUCH_TORCH = re.compile(
+    r"No matching distribution found for torch==|requested \(constraint\) torch[<=>!~]"
+)
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,7 @@ class Apptainer(Engine):
         with _scratch() as scratch, launch.log.open("ab") as log:
             # Without a folder for them, /tmp and the home hold 64 MB.
             command = ["apptainer", "exec", "--containall", "--no-eval", "--workdir", str(scratch)]
+            command += ["--home=/home/goldmatrix"]  # the caller's own can hide the mounts below it
             command += [
                 "--no-mount=hostfs,bind-paths",
                 "--pwd",
