@@ -1,4 +1,4 @@
-"""Makes the checkout in source/ into a wheel in wheel/, with the tools in requirements/ and no network."""
+"""Makes the checkout in source/ into a wheel in wheel/, with the tools in requirements/."""
 
 import os
 import re
@@ -31,6 +31,17 @@ def use_ccache() -> None:
         os.environ.setdefault(name, value)
 
 
+def spare_downloads() -> None:
+    """So that it builds on a machine with no internet."""
+    third_party = WORK / "source" / "third_party"
+    if not (third_party / "python-six").exists():  # NNPACK would fetch it, and torch passes on only CMAKE_*
+        packages = next(TOOLS.glob("lib/*/site-packages"))
+        (WORK / "six.cmake").write_text(f'set(PYTHON_SIX_SOURCE_DIR [[{packages}]] CACHE PATH "")\n')
+        os.environ.setdefault("CMAKE_PROJECT_INCLUDE", str(WORK / "six.cmake"))
+    if os.environ["USE_CUDA"] == "0" or os.environ.get("USE_SYSTEM_NCCL") == "1":
+        (third_party / "nccl").mkdir(parents=True, exist_ok=True)  # 2.7 would clone it all the same
+
+
 python = TOOLS / "bin" / "python3"
 os.environ["PATH"] = f"{python.parent}:{os.environ['PATH']}"
 os.environ.setdefault("CMAKE_PREFIX_PATH", str(TOOLS))
@@ -40,4 +51,5 @@ use_ccache()
 run(sys.executable, "-m", "venv", "--without-pip", TOOLS)
 wheels = sorted(WORK.glob("requirements/*.whl"))
 run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-compile", *wheels)
+spare_downloads()
 run(python, "-m", "pip", "wheel", "--verbose", "--no-build-isolation", "--no-deps", "-w", WORK / "wheel", ".")

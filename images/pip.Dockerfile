@@ -3,10 +3,14 @@
 ARG BASE
 
 FROM ${BASE} AS install
+# This stage is larger than the image. The label lets goldmatrix delete it.
+ARG NAME
+LABEL org.goldmatrix.scratch=${NAME}
 USER root
 COPY wheels /wheels
 RUN python3 -m pip install --no-cache-dir --no-index --no-deps --target /opt/stack /wheels/*.whl
+COPY sitecustomize.py /opt/stack/.site/
 
 FROM ${BASE}
 COPY --from=install /opt/stack /opt/stack
-ENV PYTHONPATH=/opt/stack NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV PYTHONPATH=/opt/stack/.site NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -80,6 +80,7 @@ def test_a_stack_that_contradicts_its_cell_runs_no_case(node, fault, message):
     ("files", "message"),
     [
         ({"libnccl.so.2": 22809}, "the loaded NCCL is 2.28.9 ({}/libnccl.so.2), not 2.29.3"),
+        ({"libnccl.so.2": 0}, "the loaded NCCL is of no known version ({}/libnccl.so.2)"),
         ({"libcudnn.so.9": 91200}, "the loaded cuDNN is 9.12.0 ({}/libcudnn.so.9), not 9.10.2.21"),
         ({"libcudart.so.12": 12080}, "the loaded CUDA is 12.8 ({}/libcudart.so.12), not 12.6"),
         (

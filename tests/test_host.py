@@ -54,7 +54,8 @@ def test_library_versions_are_decoded_in_each_of_their_forms():
         "9.10.2",
         "",
     ]
-    assert list(map(nccl_version, [2708, 20906, 22602, (2, 21, 5, "x")])) == [
+    assert list(map(nccl_version, [3003, 2708, 20906, 22602, (2, 21, 5, "x")])) == [
+        "2.10.3",
         "2.7.8",
         "2.9.6",
         "2.26.2",

@@ -93,6 +93,33 @@ def test_a_gpu_cell_gets_its_own_cudnn_and_asks_each_engine_for_its_gpu_alone(pr
     assert "GPU-0000aaaa" not in done.text
 
 
+def test_an_image_has_what_its_own_python_needs_and_its_build_leaves_nothing(project, site):
+    wheels, only_there = project.folder / "wheels", "python_full_version == '3.11.2'"
+    make_wheel(
+        wheels, "mine", "1", requires=[f"backport[more]; {only_there}", "absent; sys_platform == 'win32'"]
+    )
+    make_wheel(wheels, "backport", "1", requires=["dataclasses; extra == 'more'", "absent; extra == 'other'"])
+    make_wheel(wheels, "dataclasses", "1", code="raise ImportError('it hides the standard library')")
+    project.matrix(CPU, more="worker: {requirements: mine}")
+    before = site.docker.images.list(filters={"dangling": True})
+    name = project.image("build")["name"]
+    assert site.docker.images.list(filters={"dangling": True}) == before
+    program = "import backport, dataclasses, os; print(os.path.exists('/opt/stack/dataclasses.py'))"
+    assert site.output_of(name, "python3", "-c", program) == "True\n"
+
+
+def test_a_rebuild_takes_a_base_that_has_moved(project, site):
+    moving = f"{site.registry}/moving-base"
+    container = site.docker.containers.create(site.base, "new")
+    container.commit(moving)
+    container.remove()
+    assert "error" not in site.docker.images.push(f"{moving}:latest")
+    site.docker.images.get(site.base).tag(moving)
+    project.matrix(CPU, base=moving)
+    images = [project.image("build", *options)["image"] for options in ([], ["--rebuild"])]
+    assert [site.docker.images.get(image["id"]).attrs["Config"]["Cmd"] for image in images] == [None, ["new"]]
+
+
 def test_two_jobs_on_one_machine_build_an_image_once(project):
     jobs = [project.start("images", "build") for _ in range(2)]
     texts = [project.finish(job).expect(0).text for job in jobs]
@@ -148,6 +175,8 @@ def test_a_registry_that_is_down_is_an_error_and_other_cells_go_on(project, site
     )
     assert [cell["status"] for cell in done.results["cells"]] == ["unrun", "passed"]
     assert "building" not in done.text
+    if runtime == "docker":
+        assert project.image("build", "--no-pull")["image"]
 
 
 def test_a_pull_that_breaks_midway_never_leaves_the_old_image_in_use(project, site):

@@ -114,6 +114,16 @@ def test_a_rebuilt_wheel_gets_a_new_installation(tmp_path):
     assert packages.ingredients != before
 
 
+def test_a_requirement_s_login_and_query_are_no_part_of_a_label():
+    first, second = (
+        Packages(
+            Wheel("2.13.0", "cpu"), (f"a @ https://me:hunter2@example.org/a.whl?token=hunter{n}",)
+        ).ingredients
+        for n in (3, 4)
+    )
+    assert (first != second, "hunter" in str(first)) == (True, False)
+
+
 def test_a_python_that_is_not_here_is_named():
     with pytest.raises(UnavailableError, match=r"needs Python 3\.99"):
         find_python(Wheel("9.0", "cpu", pythons=("3.99",)))

@@ -7,10 +7,11 @@ _SECRET_NAME = re.compile(
     r"^AWS_|^MINIO_|SECRET|PASSW|CREDENTIAL|(^|_)(TOKEN|KEY|JWT|AUTH|APIKEY|PASS|PAT)S?(_|$)|_PWD$", re.I
 )
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
+_URL_QUERY = re.compile(r"""(://[^\s?]*\?)[^\s'"]+""")  # as of a presigned URL
 
 
 def without_logins(text: str) -> str:
-    return _URL_WITH_LOGIN.sub("://***@", text)
+    return _URL_QUERY.sub(r"\1***", _URL_WITH_LOGIN.sub("://***@", text))
 
 
 def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:

@@ -9,7 +9,10 @@ from support.servers import call, program
 # Each with its header's text, and its function's body.
 _CODE = {
     "cudnn": ("#define CUDNN_VERSION {0}\nunsigned long cudnnGetVersion(void)", "return {0};"),
-    "nccl": ("#define NCCL_VERSION_CODE {0}\nint ncclGetVersion(int *version)", "*version = {0}; return 0;"),
+    "nccl": (
+        "#define NCCL_VERSION_CODE {0}\nint ncclGetVersion(int *version)",
+        "*version = {0}; return !{0};",
+    ),
     "cudart": ("int cudaRuntimeGetVersion(int *version)", "*version = {0}; return 0;"),
 }
 

@@ -140,7 +140,6 @@ def minio(folder):
         yield server
 
 
-@contextlib.contextmanager
 def faulty_proxy(endpoint, faults):
     """Passes on anonymous reads, and spoils one for each fault that it takes off the list."""
 
@@ -154,17 +153,15 @@ def faulty_proxy(endpoint, faults):
             self.end_headers()
             self.wfile.write({"cut": body[:100], "flip": body[:-1] + b"?"}.get(fault, body))
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    return _serving(Handler)
+
+
+def web_server(folder):
+    return _serving(functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder))
 
 
 @contextlib.contextmanager
-def web_server(folder):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+def _serving(handler):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever).start()
         try:

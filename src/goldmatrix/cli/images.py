@@ -2,7 +2,7 @@
 
 import typer
 
-from goldmatrix.cli.options import ENGINE, JSON, MATRIX, MODE, REBUILD, STACKS, taking
+from goldmatrix.cli.options import BUILDING, ENGINE, JSON, MATRIX, MODE, STACKS, taking
 from goldmatrix.workflow.request import Request
 
 app = typer.Typer(no_args_is_help=True, help="Build, pull, push or list the images of the selected cells.")
@@ -10,7 +10,7 @@ _COMMON = (MODE, STACKS, ENGINE, MATRIX, JSON)
 
 
 @app.command("build")
-@taking(*_COMMON, REBUILD)
+@taking(*_COMMON, BUILDING)
 def build(request: Request) -> None:
     """Get each image that this machine lacks: from the registry, or else by building it."""
     _carry_out("build", request)

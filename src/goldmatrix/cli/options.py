@@ -48,7 +48,10 @@ RUNTIME = {
 ENGINE = {
     "runtime": _one(str, "--runtime", "NAME", "docker, podman or apptainer. Default: the first one here.")
 }
-REBUILD = {"rebuild": _flag("--rebuild", "Build it here, even if this machine or the registry has it.")}
+BUILDING = {
+    "rebuild": _flag("--rebuild", "Build it anew on a newly pulled base, even if it exists."),
+    "no_pull": _flag("--no-pull", "Ask no registry for it, nor for a base that is here."),
+}
 CASES = {
     "python": _one(
         str, "--python", "PATH", "Use the torch that this interpreter has, not the matrix's cells."

@@ -56,7 +56,8 @@ def _of_libraries(cell: Cell, found: Mapping[str, Any]) -> Iterator[str]:
             continue
         for path, version in {library["path"]: library["loaded"], **library["others"]}.items():
             if not _agrees(wanted, version, parts):
-                yield f"the loaded {title} is {version or 'missing'}{f' ({path})' * bool(path)}, not {wanted}"
+                seen = f"{version or 'of no known version'} ({path})" if path else version or "missing"
+                yield f"the loaded {title} is {seen}, not {wanted}"
         # A wheel may run on a later cuDNN or NCCL than it was compiled against: that is a swap.
         exact = axis == "cuda" or cell.build == "source"
         if exact and library["compiled"] and not _agrees(wanted, library["compiled"], parts):

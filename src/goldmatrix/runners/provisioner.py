@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from goldmatrix.cell import DEFAULT_SOURCE, ENGINES, Cell
+from goldmatrix.cell import DEFAULT_SOURCE, ENGINES, Cell, numbers
 from goldmatrix.errors import UnavailableError
 from goldmatrix.files import cache_folder, within
 from goldmatrix.matrix import Images, Runner, Source, cuda_image
@@ -118,12 +118,10 @@ class Provisioner:
                 builders += [engine] if isinstance(engine := self.engine(name), Builder) else []
         return Workshop(self.engine(runtime), builders, cache_folder(), log, say)
 
-    def container(self, cell: Cell, workshop: Workshop, *, rebuild: bool = False) -> Container:
+    def container(self, cell: Cell, workshop: Workshop) -> Container:
         if cell.image:
             return Container(workshop.engine, workshop.ready(self.image_name(cell)))
-        return Container(
-            workshop.engine, workshop.obtain(self._recipe(cell), self.images.registry, rebuild=rebuild)
-        )
+        return Container(workshop.engine, workshop.obtain(self._recipe(cell), self.images.registry))
 
     def image_name(self, cell: Cell) -> str:
         return self._located(cell.image) or image_name(self._recipe(cell), self.images.registry)
@@ -164,6 +162,9 @@ class Provisioner:
     def _checkout(self, cell: Cell, source: Source) -> Checkout:
         """Once, so that a branch that moves during a run gives every cell the same commit."""
         ref = source.ref.replace("{torch}", cell.torch + ".0" * (2 - cell.torch.count(".")))
+        # A build is told the cell's version, so the proof can't see this.
+        if re.fullmatch(r"v\d+\.\d+\.\d+", ref) and numbers(ref[1:]) != (*numbers(cell.torch), 0, 0)[:3]:
+            raise UnavailableError(f"the tag {ref} is not torch {cell.torch}. Change torch or ref")
         if (cell.source, ref) not in self._checkouts:
             url = source.url if re.match(r"[^/]+:", source.url) else str(within(self.root, source.url))
             patches = [within(self.root, name) for name in source.patches]

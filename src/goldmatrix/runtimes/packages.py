@@ -73,7 +73,7 @@ class Packages:
         return {
             "torch": f"{self.wheel.torch}+{self.wheel.variant}",
             "swaps": self.wheel.swaps,
-            "requirements": sorted(map(without_logins, self.requirements)),
+            "requirements": describe_requirements(self.requirements),
             **self.index.ingredients,
         }
 
@@ -114,6 +114,15 @@ class Packages:
         if numbers(version) < (1, 10):
             return [*attempts, [exact, "--find-links", f"{index}/torch_stable.html"]]
         return [*attempts, [exact, "--extra-index-url", f"{index}/{variant}"]]
+
+
+def describe_requirements(requirements: Sequence[str]) -> list[str]:
+    """A URL's query may hold a token, or choose the file, so only its digest stays."""
+    queries = [text.partition("?")[2] for text in requirements]
+    return sorted(
+        without_logins(text) + short_digest(query) * bool(query)
+        for text, query in zip(requirements, queries, strict=True)
+    )
 
 
 def numpy_for(wheel: Wheel) -> str:

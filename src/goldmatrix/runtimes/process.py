@@ -59,10 +59,15 @@ def run_logged(command: Sequence[str], log: Path, **variables: str) -> Ran:
         return Ran(process.wait() == 0, "".join(lines))
 
 
-def ask(command: Sequence[str]) -> Ran:
+def ask(command: Sequence[str], seconds: float | None = None) -> Ran:
     """The output is the answer, free of warnings, or else the complaint."""
     with process_group(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        answer, complaint = (part.decode(errors="replace") for part in process.communicate())
+        try:
+            answer, complaint = (
+                part.decode(errors="replace") for part in process.communicate(timeout=seconds)
+            )
+        except subprocess.TimeoutExpired:
+            return Ran(False, f"no answer in {seconds:g} s")
     if process.returncode:
         return Ran(False, without_logins(" ".join(complaint.split())[-600:]))
     return Ran(True, answer)

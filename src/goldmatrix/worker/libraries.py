@@ -26,10 +26,11 @@ def libraries() -> dict[str, dict[str, Any]]:
         # A wheel's own copy has a hash in its name. cuDNN has parts, which can come from several places.
         paths = [p for p in mapped if re.fullmatch(rf"lib{stem}(-\w{{8}})?\.so[.\d]*", Path(p).name)]
         copies = {path: _ask(path, ask) for path in sorted(paths, key=lambda p: "_" in Path(p).name)}
-        copies = {path: version for path, version in copies.items() if version}
+        # Not every part of cuDNN can tell. A whole library that won't is there all the same.
+        copies = {path: version for path, version in copies.items() if version or "_" not in Path(path).name}
         built_with = _safely(compiled)
         path, version = next(iter(copies.items()), (inside_torch if built_with else "", built_with))
-        others = {path: other for path, other in copies.items() if other != version}
+        others = {path: other for path, other in copies.items() if other not in (version, "")}
         found[name] = {"compiled": built_with, "loaded": version, "path": path, "others": others}
     return found
 
@@ -39,8 +40,8 @@ def cudnn_version(number: int | None) -> str:
 
 
 def nccl_version(version: int | tuple[Any, ...]) -> str:
-    if isinstance(version, int):
-        return _dotted(version, 1000 if version < 20000 else 10000)
+    if isinstance(version, int):  # an old torch gives 3003 for 2.10.3
+        return _dotted(version, 10000) if version >= 20000 else f"2.{(version - 2000) // 100}.{version % 100}"
     return ".".join(map(str, version[:3]))
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from goldmatrix.cell import ENGINES, Cell
@@ -27,7 +27,8 @@ class _Stack:
 
 def build(project: Project, request: Request) -> list[ImageState]:
     def obtain(stack: _Stack, workshop: Workshop) -> None:
-        stack.state.image = project.provisioner.container(stack.cell, workshop, rebuild=request.rebuild).image
+        workshop = replace(workshop, rebuild=request.rebuild, asks_registry=not request.no_pull)
+        stack.state.image = project.provisioner.container(stack.cell, workshop).image
 
     return _for_each(project, _stacks(project, request), obtain)
 

@@ -54,6 +54,7 @@ class Request:
     atol: float | None = None
 
     rebuild: bool = False
+    no_pull: bool = False
     json: bool = False
 
     def selectors(self) -> dict[str, Sequence[str]]:

@@ -4,13 +4,15 @@ import datetime
 import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from goldmatrix import __version__
+from goldmatrix.cell import Cell
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.report import Progress, tally, write_junit
 from goldmatrix.results import CellResult, Gates, Results
+from goldmatrix.runners import stack_key
 from goldmatrix.store import Locks
 from goldmatrix.workflow import run_folder
 from goldmatrix.workflow.blame import blame
@@ -45,45 +47,54 @@ def run(
     with run_folder.claim(request.out, project.root) as folder:
 
         def save() -> None:
-            with saving:
-                results.seconds = time.monotonic() - start
-                results.downloaded_bytes = project.archive.downloaded_bytes
-                results.save(folder)
-                write_junit(results, folder / run_folder.JUNIT_FILE)
-
-        def finish(cell_run: CellRun, title: str, result: CellResult) -> None:
-            with progress.working_on(title) as line:
-                cell_run.run(line)
-            counts = tally(result.counts())
-            line.say(f"{counts} in {result.seconds:.1f} s" if counts else "not run")
-            if any(other.reason == _NOT_REACHED for _, other in runnable):
-                save()
+            results.seconds = time.monotonic() - start
+            results.downloaded_bytes = project.archive.downloaded_bytes
+            results.save(folder)
+            write_junit(results, folder / run_folder.JUNIT_FILE)
 
         references = References(project.local.worker.reference_timeout, request.new_reference, recording)
         context = RunContext(
             project, request, suites, folder, Locks(project.golden), results.gates, references
         )
-        progress, saving = Progress(), threading.Lock()
         try:
             save()  # a run that is killed then leaves what it had, and never an older run's pass
-            with SideBySide(project.local.host, project.local.stopping) as cells:
-                for number, (assignment, result) in enumerate(runnable, 1):
-                    if project.local.stopping.is_set():
-                        break
-                    cell_run, title = (
-                        CellRun(context, assignment, result),
-                        f"[{number}/{len(runnable)}] {result.id}",
-                    )
-                    # In this thread, since only here does Ctrl-C reach an installation.
-                    with progress.working_on(title) as line:
-                        cell_run.prepare(line.say)
-                    cells.start(assignment.cell, functools.partial(finish, cell_run, title, result))
+            _run_cells(context, runnable, save)
         except KeyboardInterrupt:
             results.interrupted = True
         finally:
             results.blame = blame(results.cells, project.tables)
             save()
     return results, folder
+
+
+def _run_cells(
+    context: RunContext, runnable: Sequence[tuple[Assignment, CellResult]], save: Callable[[], None]
+) -> None:
+    local, progress, saving = context.project.local, Progress(), threading.Lock()
+    built: set[Cell] = set()
+
+    def finish(cell_run: CellRun, title: str, result: CellResult) -> None:
+        with progress.working_on(title) as line:
+            cell_run.run(line)
+        counts = tally(result.counts())
+        line.say(f"{counts} in {result.seconds:.1f} s" if counts else "not run")
+        if any(other.reason == _NOT_REACHED for _, other in runnable):
+            with saving:
+                save()
+
+    with SideBySide(local.host, local.stopping) as cells:
+        for number, (assignment, result) in enumerate(runnable, 1):
+            cell, title = assignment.cell, f"[{number}/{len(runnable)}] {result.id}"
+            if cell.build == "source" and stack_key(cell) not in built:
+                cells.wait()  # a compiler takes every core, and their cases have time limits
+                built.add(stack_key(cell))
+            if local.stopping.is_set():
+                return
+            cell_run = CellRun(context, assignment, result)
+            # In this thread, since only here does Ctrl-C reach an installation.
+            with progress.working_on(title) as line:
+                cell_run.prepare(line.say)
+            cells.start(cell, functools.partial(finish, cell_run, title, result))
 
 
 def _not_yet_run(project: Project, assignment: Assignment) -> CellResult:

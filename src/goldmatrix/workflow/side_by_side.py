@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import TracebackType
 
 from goldmatrix.cell import Cell
@@ -28,6 +28,9 @@ class SideBySide:
             self._lanes[cell.gpu] = ThreadPoolExecutor(len(self._host.gpus_for(cell)))
         return self._started.append(self._lanes[cell.gpu].submit(self._guarded, work))
 
+    def wait(self) -> None:
+        wait(self._started)
+
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
             if not self._stopping.is_set():
@@ -38,8 +41,8 @@ class SideBySide:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
-            for future in self._started if error is None else ():
-                future.exception()
+            if error is None:
+                self.wait()
         finally:
             self._stopping.set()
             for lane in self._lanes.values():

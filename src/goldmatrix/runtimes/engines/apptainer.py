@@ -88,7 +88,9 @@ class Apptainer(Engine):
             launch = Launch([*pip, *wheels], stack, log, writable=[stack], readable=[context])
             if not Container(self, base).run(launch):
                 return Ran(False, "")
-            (root / ".singularity.d/env/95-goldmatrix.sh").write_text("export PYTHONPATH=/opt/stack\n")
+            (stack / ".site").mkdir(exist_ok=True)
+            shutil.copy(context / "sitecustomize.py", stack / ".site")
+            (root / ".singularity.d/env/95-goldmatrix.sh").write_text("export PYTHONPATH=/opt/stack/.site\n")
             (root / ".singularity.d/labels.json").write_text(json.dumps({**base.labels, **labels}))
             return self._make(name, str(root), log)
 

@@ -3,6 +3,7 @@
 import abc
 import csv
 import io
+import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -10,11 +11,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from goldmatrix.files import shipped
 from goldmatrix.results import Image
 from goldmatrix.runtimes.base import Launch, Poll
 from goldmatrix.runtimes.process import Ran
 
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 SHARED_MEMORY = "2g"  # the default of 64 MB is too little for NCCL and for data loaders
 
 
@@ -40,7 +41,7 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def add_wheels(self, base: Image, context: Path, name: str, labels: Mapping[str, str], log: Path) -> Ran:
-        """Make the image ``name``, by the pip recipe, from the folder ``wheels`` in ``context``."""
+        """Make the image ``name``, from the pip recipe's files and the wheels in ``context``."""
 
     @abc.abstractmethod
     def start(self, image: Image, launch: Launch) -> AbstractContextManager[Poll]: ...
@@ -57,11 +58,17 @@ class Builder(Engine):
         """The output ends in the digest that the registry gave it."""
 
     @abc.abstractmethod
+    def prune(self, label: str) -> None:
+        """Delete the nameless images that have it, if that can be done."""
+
+    @abc.abstractmethod
     def save(self, image: Image, archive: Path, log: Path) -> Ran: ...
 
     def add_wheels(self, base: Image, context: Path, name: str, labels: Mapping[str, str], log: Path) -> Ran:
-        (context / "Dockerfile").write_bytes((shipped("images") / "pip.Dockerfile").read_bytes())
-        return self.build(Build(name, context, {"BASE": base.id}, labels), log)
+        try:
+            return self.build(Build(name, context, {"BASE": base.id, "NAME": name}, labels), log)
+        finally:
+            self.prune(f"org.goldmatrix.scratch={name}")
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,10 @@ class Container:
             while (code := poll()) is None:
                 time.sleep(0.02)
         return code == 0
+
+
+def proxies() -> dict[str, str]:
+    return {name: os.environ[name] for name in _PROXIES if name in os.environ}
 
 
 def container_name() -> str:

@@ -19,6 +19,7 @@ from goldmatrix.runtimes.engines.base import (
     container_name,
     container_variables,
     container_workdir,
+    proxies,
     signalled,
 )
 from goldmatrix.runtimes.engines.names import digest_among
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 
 _SOCKETS = ("/var/run/docker.sock", "~/.docker/run/docker.sock")
 _POLL_SECONDS = 0.1
-# Docker keeps these out of an image and its history.
-_PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
 class Docker(Builder):
@@ -55,13 +54,14 @@ class Docker(Builder):
         return _follow(f"push {name}", lambda: self._client.api.push(name, stream=True, decode=True), log)
 
     def build(self, build: Build, log: Path) -> Ran:
-        proxies = {name: os.environ[name] for name in _PROXIES if build.network and name in os.environ}
+        # Docker keeps the proxies out of an image and its history.
+        arguments = {**(proxies() if build.network else {}), **build.arguments}
         return _follow(
             f"build {build.name}",
             lambda: self._client.api.build(
                 path=str(build.context),
                 tag=build.name,
-                buildargs={**proxies, **build.arguments},
+                buildargs=arguments,
                 labels=dict(build.labels),
                 target=build.stage or None,
                 network_mode="host" if build.network else "none",
@@ -72,6 +72,10 @@ class Docker(Builder):
             ),
             log,
         )
+
+    def prune(self, label: str) -> None:
+        with contextlib.suppress(UnavailableError), _faults(""):
+            self._client.images.prune({"dangling": True, "label": label})
 
     def save(self, image: Image, archive: Path, log: Path) -> Ran:
         def write() -> list[dict[str, Any]]:

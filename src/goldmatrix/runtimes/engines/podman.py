@@ -64,6 +64,9 @@ class Podman(Builder):
         command += ["--target", build.stage] if build.stage else []
         return run_logged([*command, str(build.context)], log)
 
+    def prune(self, label: str) -> None:
+        ask(["podman", "image", "prune", "--force", f"--filter=label={label}"])
+
     def save(self, image: Image, archive: Path, log: Path) -> Ran:
         return run_logged(["podman", "save", "--output", str(archive), image.id], log)
 

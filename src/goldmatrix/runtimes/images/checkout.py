@@ -69,7 +69,9 @@ def _commit_of(url: str, ref: str, cache: Path) -> str:
             f"git is not on PATH, so '{ref}' can't be looked up. Give the commit as the ref"
         )
     memory = cache / "tags" / hashlib.sha256(f"{without_logins(url)} {ref}".encode()).hexdigest()[:32]
-    worked, answer = ask(["env", "GIT_TERMINAL_PROMPT=0", "git", "ls-remote", "--", url, ref, f"{ref}^{{}}"])
+    worked, answer = ask(
+        ["env", "GIT_TERMINAL_PROMPT=0", "git", "ls-remote", "--", url, ref, f"{ref}^{{}}"], 30
+    )
     if not worked:
         with contextlib.suppress(OSError):
             return memory.read_text(encoding="utf-8")

@@ -1,54 +1,24 @@
 """Wheels on a base image. The controller's pip gets them, so the build needs no network and no password."""
 
 import hashlib
-import json
 import platform
 import re
-import sys
+import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from goldmatrix.cell import numbers, version_matches
+from goldmatrix.cell import version_matches
 from goldmatrix.errors import UnavailableError
 from goldmatrix.files import shipped
 from goldmatrix.results import Image
-from goldmatrix.runtimes.base import Launch, last_lines
-from goldmatrix.runtimes.engines.base import Container
+from goldmatrix.runtimes.images.system import System
 from goldmatrix.runtimes.images.workshop import Workshop
 from goldmatrix.runtimes.packages import Packages
 
-_DESCRIBE = (
-    "import json, platform as p; print(json.dumps([p.python_version(), p.machine(), p.libc_ver()[1]]))"
-)
-
-
-class System(NamedTuple):
-    """What decides the wheels that an image can use."""
-
-    python: str
-    machine: str
-    glibc: str
-
-    @classmethod
-    def of(cls, image: Image, workshop: Workshop) -> "System":
-        launch = Launch(["-c", _DESCRIBE], Path("/"), workshop.log)
-        worked = Container(workshop.engine, image).run(launch)
-        answers = re.findall(r'(?m)^\[".*"\]$', workshop.log.read_text(errors="replace"))
-        if not (worked and answers):
-            raise UnavailableError(
-                f"python3 fails in the base image {image.name}:{last_lines(workshop.log, 3)}"
-            )
-        return cls(*json.loads(answers[-1]))
-
-    def download(self, folder: Path) -> list[str]:
-        """The start of a command that gets wheels for it."""
-        systems = [f"manylinux_2_{minor}" for minor in range((*numbers(self.glibc), 2, 17)[1], 4, -1)]
-        systems += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
-        pip = [sys.executable, "-m", "pip", "download", "--dest", str(folder), "--only-binary", ":all:"]
-        return [*pip, "--python-version", self.python, *(f"--platform={s}_{self.machine}" for s in systems)]
+PIP_STEPS = ("pip.Dockerfile", "sitecustomize.py")
 
 
 @dataclass(frozen=True)
@@ -62,11 +32,11 @@ class PipRecipe:
 
     @property
     def ingredients(self) -> Mapping[str, Any]:
-        steps = steps_digest("pip.Dockerfile")
+        steps = steps_digest(*PIP_STEPS)
         return {**self.packages.ingredients, "base": self.base, "machine": machine(), "steps": steps}
 
     def build(self, workshop: Workshop, name: str, labels: Mapping[str, str]) -> None:
-        base = workshop.ready(self.base, "the base image", "Set images.base, or use --runtime venv")
+        base = workshop.base(self.base, "Set images.base, or use --runtime venv")
         install(self.packages, base, workshop, name, {**labels, **base_labels(base)})
 
 
@@ -82,20 +52,21 @@ def install(
     with tempfile.TemporaryDirectory(dir=workshop.cache, prefix=".partial-") as context:
         workshop.say(f"getting the wheels of {packages.wheel}")
         _download(packages, system, Path(context, "wheels"), workshop.log)
+        for step in PIP_STEPS:
+            shutil.copyfile(shipped("images") / step, Path(context, step.removeprefix("pip.")))
         workshop.say(f"building {name}, which later runs reuse")
         built = workshop.engine.add_wheels(base, Path(context), name, labels, workshop.log)
         workshop.require(built, f"the build of {name} failed")
 
 
 def _download(packages: Packages, system: System, folder: Path, log: Path) -> None:
-    # pip judges a dependency's markers by its own Python, and would miss that torch needs this from 3.12.
-    also = ["setuptools"] * (numbers(system.python) >= (3, 12))
-    packages.fetch([*system.download(folder), *also], "Linux", system.machine, log)
+    packages.fetch(system.download(folder), "Linux", system.machine, log)
     for swap in packages.wheel.swaps:
         name, _, version = swap.partition("==")
         for wheel in folder.glob(re.sub(r"[-.]", "_", name) + "-*.whl"):
             if not version_matches(version, wheel.name.split("-")[1]):
                 wheel.unlink()
+    system.complete(folder, packages.requirements, packages.index, log)
 
 
 def base_labels(base: Image) -> dict[str, str]:

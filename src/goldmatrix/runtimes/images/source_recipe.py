@@ -14,14 +14,14 @@ from typing import Any
 from goldmatrix.cell import numbers
 from goldmatrix.errors import UnavailableError
 from goldmatrix.files import shipped
-from goldmatrix.logins import without_logins
 from goldmatrix.runtimes.base import Launch, alone, last_lines, short_digest
-from goldmatrix.runtimes.engines.base import Container
+from goldmatrix.runtimes.engines.base import Container, proxies
 from goldmatrix.runtimes.images.checkout import Checkout
-from goldmatrix.runtimes.images.pip_recipe import System, install, steps_digest
+from goldmatrix.runtimes.images.pip_recipe import PIP_STEPS, install, steps_digest
+from goldmatrix.runtimes.images.system import System
 from goldmatrix.runtimes.images.toolchain import Toolchain
 from goldmatrix.runtimes.images.workshop import Workshop
-from goldmatrix.runtimes.packages import Packages, numpy_for
+from goldmatrix.runtimes.packages import Packages, describe_requirements, numpy_for
 
 _BYTES_FOR_A_JOB = 3 << 30
 
@@ -40,7 +40,7 @@ class SourceRecipe:
 
     @property
     def ingredients(self) -> Mapping[str, Any]:
-        return {**self.packages.ingredients, **self._of_the_wheel, "steps": steps_digest("pip.Dockerfile")}
+        return {**self.packages.ingredients, **self._of_the_wheel, "steps": steps_digest(*PIP_STEPS)}
 
     @property
     def _of_the_wheel(self) -> Mapping[str, Any]:
@@ -49,7 +49,7 @@ class SourceRecipe:
             "patches": self.checkout.patch_digests,
             "toolchain": self.toolchain.ingredients,
             "settings": {name: value for name, value in self._settings.items() if name != "MAX_JOBS"},
-            "build_requirements": sorted(map(without_logins, self.requirements)),
+            "build_requirements": describe_requirements(self.requirements),
             "build_steps": steps_digest("compile_torch.py"),
         }
 
@@ -75,7 +75,7 @@ class SourceRecipe:
         workshop = workshop.with_builder()
         folder = workshop.cache / "wheels" / f"{self.packages.title}-{short_digest(self._of_the_wheel)}"
         with alone(folder.with_name(f"{folder.name}.lock"), "this wheel", workshop.say):
-            if folder.exists():
+            if folder.exists() and not workshop.rebuild:
                 workshop.say(f"reusing the wheel in {folder}")
             else:
                 self._compile(workshop, folder)
@@ -92,21 +92,30 @@ class SourceRecipe:
         self.checkout.make(work / "source", workshop.log)
         self._check_version(work / "source" / "version.txt")
         toolchain = self.toolchain.stage("toolchain", workshop, self.packages.index)
-        download = System.of(toolchain, workshop).download(work / "requirements")
-        self.packages.index.require(
-            [*download, *self._tools(work / "source")], "the build's tools", workshop.log
+        system, tools, index = (
+            System.of(toolchain, workshop),
+            self._tools(work / "source"),
+            self.packages.index,
         )
+        index.require([*system.download(work / "requirements"), *tools], "the build's tools", workshop.log)
+        system.complete(work / "requirements", tools, index, workshop.log)
         shutil.copyfile(shipped("images") / "compile_torch.py", work / "compile_torch.py")
         workshop.say(f"compiling torch, which can take hours. Its log is {workshop.log}")
-        settings = {"MAX_JOBS": str(_jobs()), **self._settings, "CCACHE_DIR": str(compiler_cache)}
-        launch = Launch(
-            [str(work / "compile_torch.py")], work, workshop.log, settings, writable=[work, compiler_cache]
-        )
+        settings = {
+            **proxies(),
+            "MAX_JOBS": str(_jobs()),
+            **self._settings,
+            "CCACHE_DIR": str(compiler_cache),
+        }
+        script, writable = str(work / "compile_torch.py"), [work, compiler_cache]
+        # Some releases fetch parts of themselves, such as NCCL, while they build.
+        launch = Launch([script], work, workshop.log, settings, writable=writable, network=True)
         if not Container(workshop.engine, toolchain).run(launch):
             lines = _first_errors(workshop.log) + last_lines(workshop.log, 4)
             raise UnavailableError(f"torch failed to compile in {work}:{lines}")
         if not list(work.glob("wheel/torch-*.whl")):
             raise UnavailableError(f"the build in {work} gave no wheel named torch. Check the source's url")
+        shutil.rmtree(result, ignore_errors=True)
         (work / "wheel").replace(result)
         shutil.rmtree(work, ignore_errors=True)
 
@@ -120,7 +129,7 @@ class SourceRecipe:
 
     def _tools(self, source: Path) -> list[str]:
         release = numbers(self.packages.wheel.torch)
-        tools = ["pip", "wheel", "ninja", numpy_for(self.packages.wheel), *self.requirements]
+        tools = ["pip", "wheel", "ninja", "six", numpy_for(self.packages.wheel), *self.requirements]
         # CMake 4 refuses their submodules, and later setuptools lack parts of distutils.
         tools += ["cmake<4" if release < (2, 8) else "cmake", "setuptools" + "<=59.5.0" * (release < (1, 11))]
         project, listed = source / "pyproject.toml", source / "requirements.txt"

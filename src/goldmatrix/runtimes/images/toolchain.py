@@ -49,7 +49,7 @@ class Toolchain:
     def stage(self, stage: str, workshop: Workshop, index: Index) -> Image:
         engine = workshop.engine
         assert isinstance(engine, Builder)
-        base = workshop.ready(self.base, "the base image", "Set images.source_base")
+        base = workshop.base(self.base, "Set images.source_base")
         name = f"{NO_REGISTRY}/{stage}:{short_digest([self.ingredients, base.id])}"
         with workshop.alone(name):
             if found := engine.find(name):

@@ -18,7 +18,9 @@ from goldmatrix.runtimes.process import Ran
 
 RECIPE_LABEL = "org.goldmatrix.recipe"
 # Registries deny access to a repository that doesn't exist yet.
-_ABSENT = re.compile(r"(manifest|name)[ _]unknown|not[ _]found|denied|unauthorized", re.IGNORECASE)
+_ABSENT = re.compile(
+    r"(manifest|name)[ _]unknown|(?<!file )not[ _]found|(?<!permission )denied|unauthorized", re.IGNORECASE
+)
 
 
 class Recipe(Protocol):
@@ -51,17 +53,19 @@ class Workshop:
     cache: Path
     log: Path
     say: Say
+    rebuild: bool = False  # reuse no image and no wheel, and pull the base again
+    asks_registry: bool = True
 
-    def obtain(self, recipe: Recipe, registry: str, *, rebuild: bool = False) -> Image:
+    def obtain(self, recipe: Recipe, registry: str) -> Image:
         name = image_name(recipe, registry)
         with self.alone(name):
-            image = None if rebuild else self._local(name)
-            if not (image or rebuild) and registry:
-                image = self._pull_if_there(name)
+            image = None if self.rebuild else self._local(name)
+            if not (image or self.rebuild) and registry and self.asks_registry:
+                image = self._pull_if_there(name, "'goldmatrix images build --no-pull' builds it here")
             if image is None:
-                labels = {RECIPE_LABEL: json.dumps(recipe.ingredients, sort_keys=True, separators=(",", ":"))}
-                recipe.build(self, name, labels)
-                image = self._local(name)
+                older = self.engine.find(name)
+                recipe.build(self, name, {RECIPE_LABEL: json.dumps(recipe.ingredients, sort_keys=True)})
+                image = self._local(name, outdated=older)
         if image is None or short_digest(recipe_of(image)) != short_digest(recipe.ingredients):
             raise UnavailableError(
                 f"{name} was not made from the recipe that its tag stands for. "
@@ -69,10 +73,17 @@ class Workshop:
             )
         return image
 
-    def ready(self, name: str, what: str = "", hint: str = "") -> Image:
-        """An image that is not ours to build. ``what`` it is and the ``hint`` go into an error."""
+    def ready(self, name: str) -> Image:
+        """An image that is not ours to build."""
         with self.alone(name):
-            return self._local(name) or self._pulled(name, what, hint)
+            return self._local(name) or self._pulled(name)
+
+    def base(self, name: str, hint: str) -> Image:
+        with self.alone(name):
+            # One that no registry has was made on this machine.
+            if self.rebuild and self.asks_registry and not is_sif(name):
+                self._pull_if_there(name, "--no-pull takes the base that is here")
+            return self._local(name) or self._pulled(name, "the base image", hint)
 
     def pull(self, name: str) -> Image:
         """Even if this machine has one of that name."""
@@ -111,8 +122,10 @@ class Workshop:
     def alone(self, name: str) -> contextlib.AbstractContextManager[object]:
         return alone(self.cache / "locks" / short_digest([self.engine.name, name]), name, self.say)
 
-    def _local(self, name: str) -> Image | None:
+    def _local(self, name: str, outdated: Image | None = None) -> Image | None:
         found = self.engine.find(name)
+        if isinstance(self.engine, Apptainer) and found == outdated:
+            found = None
         if not isinstance(self.engine, Apptainer) or is_sif(name) or (found and not found.converted_from):
             return found
         holder, original = self._holder_of(name)
@@ -129,19 +142,19 @@ class Workshop:
                     return builder, image
         return None, None
 
-    def _pull_if_there(self, name: str) -> Image | None:
+    def _pull_if_there(self, name: str, hint: str) -> Image | None:
         self.say(f"pulling {name}")
         ran = self.engine.pull(name, self.log)
         if not ran.worked and (absent := _ABSENT.search(ran.output)):
             self.say(f"the registry answers '{absent.group().lower()}'")
             return None
-        self.require(ran, f"can't pull {name}", "'goldmatrix images build --rebuild' builds it here")
+        self.require(ran, f"can't pull {name}", hint)
         return self.engine.find(name)
 
-    def _pulled(self, name: str, what: str = "", hint: str = "") -> Image:
+    def _pulled(self, name: str, what: str = "the image", hint: str = "") -> Image:
         if not is_sif(name):
             self.say(f"pulling {name}")
-            self.require(self.engine.pull(name, self.log), f"can't pull {what or 'the image'} {name}", hint)
+            self.require(self.engine.pull(name, self.log), f"can't pull {what} {name}", hint)
         if image := self.engine.find(name):
             return image
         raise UnavailableError(f"{self.engine.name} finds no image {name}")

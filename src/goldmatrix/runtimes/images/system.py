@@ -1,0 +1,89 @@
+"""Gets wheels for an image's Python with the controller's pip."""
+
+import email
+import json
+import re
+import sys
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from goldmatrix.cell import numbers
+from goldmatrix.errors import UnavailableError
+from goldmatrix.results import Image
+from goldmatrix.runtimes.base import Launch, last_lines
+from goldmatrix.runtimes.engines.base import Container
+from goldmatrix.runtimes.images.workshop import Workshop
+from goldmatrix.runtimes.packages import Index
+
+_DESCRIBE = (
+    "import json, platform as p; print(json.dumps([p.python_version(), p.machine(), p.libc_ver()[1]]))"
+)
+
+
+class System(NamedTuple):
+    """What decides the wheels that an image can use."""
+
+    python: str
+    machine: str
+    glibc: str
+
+    @classmethod
+    def of(cls, image: Image, workshop: Workshop) -> "System":
+        worked = Container(workshop.engine, image).run(Launch(["-c", _DESCRIBE], Path("/"), workshop.log))
+        answers = re.findall(r'(?m)^\[".*"\]$', workshop.log.read_text(errors="replace"))
+        if not (worked and answers):
+            raise UnavailableError(
+                f"python3 fails in the base image {image.name}:{last_lines(workshop.log, 3)}"
+            )
+        return cls(*json.loads(answers[-1]))
+
+    def download(self, folder: Path) -> list[str]:
+        """The start of a command that gets wheels for it."""
+        systems = [f"manylinux_2_{minor}" for minor in range((*numbers(self.glibc), 2, 17)[1], 4, -1)]
+        systems += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
+        pip = [sys.executable, "-m", "pip", "download", "--dest", str(folder), "--only-binary", ":all:"]
+        return [*pip, "--python-version", self.python, *(f"--platform={s}_{self.machine}" for s in systems)]
+
+    def complete(self, folder: Path, asked: Sequence[str], index: Index, log: Path) -> None:
+        """Add what pip left out, since it judges a dependency's markers by its own Python and system."""
+        tried: set[str] = set()
+        while lacking := {name: text for name, text in self._lacking(folder, asked) if name not in tried}:
+            tried.update(lacking)
+            index.require([*self.download(folder), "--no-deps", *lacking.values()], ", ".join(lacking), log)
+
+    def _lacking(self, folder: Path, asked: Sequence[str]) -> Iterator[tuple[str, str]]:
+        needs = {
+            canonicalize_name(wheel.name.partition("-")[0]): _needs_of(wheel)
+            for wheel in folder.glob("*.whl")
+        }
+        facts = {"python_version": ".".join(self.python.split(".")[:2]), "python_full_version": self.python}
+        facts |= {"platform_system": "Linux", "sys_platform": "linux", "platform_machine": self.machine}
+        waiting = [(text, "") for text in (*asked, *(text for texts in needs.values() for text in texts))]
+        seen = set(waiting)
+        while waiting:
+            text, extra = waiting.pop()
+            try:
+                need = Requirement(text)
+            except InvalidRequirement:  # a path, or an option
+                continue
+            if need.marker and not need.marker.evaluate({**facts, "extra": extra}):
+                continue
+            name, need.marker = canonicalize_name(need.name), None
+            if name not in needs:
+                yield name, str(need)
+            more = {(text, extra) for extra in need.extras for text in needs.get(name, ())} - seen
+            seen |= more
+            waiting += more
+
+
+def _needs_of(wheel: Path) -> list[str]:
+    with zipfile.ZipFile(wheel) as archive:
+        metadata = next(
+            name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)
+        )
+        return email.message_from_bytes(archive.read(metadata)).get_all("Requires-Dist", [])
