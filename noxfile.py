@@ -25,7 +25,7 @@ def install(session: nox.Session, *, dev: bool = False) -> Path:
         return python.parent
     session.run(sys.executable, "-m", "venv", "--clear", home)
     locked = ["-r" if dev else "-c", str(LOCK)]
-    session.run(python, "-m", "pip", "install", "--no-compile", "-e", ".", *locked, silent=True)
+    session.run(python, "-m", "pip", "install", "-e", ".", *locked, silent=True)
     if dev:
         session.run(python, "tests/support/install_torch.py")
     stamp.write_text(wanted)

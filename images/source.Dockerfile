@@ -5,9 +5,10 @@ ARG BASE
 
 FROM ${BASE} AS libraries
 USER root
-COPY recipe /opt/recipe
+COPY recipe/install_packages.sh recipe/python recipe/pip-*.whl /opt/recipe/
 RUN sh /opt/recipe/install_packages.sh libraries
 ENV PATH=/opt/python/bin:${PATH}
+COPY recipe /opt/recipe
 RUN python3 /opt/recipe/pin_libraries.py libraries
 
 FROM libraries AS toolchain

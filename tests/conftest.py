@@ -8,6 +8,8 @@ from support.workspace import Workspace
 
 # Tests share the cores. Threads that spin while they wait make some of them twenty times slower.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# Or else each of the hundreds of commands would compile goldmatrix anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
