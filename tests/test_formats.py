@@ -28,6 +28,16 @@ def test_a_matrix(kept):
     ]
 
 
+def test_a_matrix_with_sources_and_images(kept):
+    assert [
+        cell["id"] for cell in kept("plan", "--json", "--matrix", "images.yaml").expect(0).json["cells"]
+    ] == [
+        "a100-torch1.7.1-source-cuda11.1.1-cudnn8.0.4.30",
+        "a100-torch1.7.1-source-patched-cuda11.1.1-cudnn8.0.4.30",
+        "a100-torch1.7.1-pytorch-0bfa8a-cuda11.0",
+    ]
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the fixture's goldens are for x86")
 @pytest.mark.parametrize(
     ("gain", "code", "verdicts"),
