@@ -103,6 +103,11 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, match.group().split("."))) if match else ()
 
 
+def release_of(torch: str) -> tuple[int, ...]:
+    """Its three numbers: 2.13 is the release 2.13.0."""
+    return (*numbers(torch), 0, 0)[:3]
+
+
 def version_matches(pattern: str, version: str) -> bool:
     """11.1 matches 11.1.1 and 2.13.0 matches 2.13, but 2.1 does not match 2.13."""
     wanted, found = numbers(pattern), numbers(version)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from goldmatrix import yamlfile
-from goldmatrix.cell import Cell, names_gpu, numbers, version_matches
+from goldmatrix.cell import Cell, names_gpu, numbers, release_of, version_matches
 from goldmatrix.errors import suggest
 from goldmatrix.matrix.schema import AptRepository, Facts, Gpu, ReleaseFacts, Version
 
@@ -33,15 +33,11 @@ def _compact(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-def _release_key(torch: str) -> tuple[int, ...]:
-    return (*numbers(torch), 0, 0)[:3]
-
-
 class Tables:
     def __init__(self, added: Facts | None = None) -> None:
         sources = [_built_in(), *filter(None, [added])]
         self.gpus: dict[str, Gpu] = {_compact(k): row for facts in sources for k, row in facts.gpus.items()}
-        self._releases = {_release_key(k): row for facts in sources for k, row in facts.releases.items()}
+        self._releases = {release_of(k): row for facts in sources for k, row in facts.releases.items()}
 
     def gpu_key(self, spelling: str) -> str:
         """``rtx3090`` for 3090, RTX 3090 or NVIDIA GeForce RTX 3090. Raises ValueError if it is unknown."""
@@ -64,7 +60,7 @@ class Tables:
         )
 
     def release(self, torch: str) -> ReleaseFacts | None:
-        return self._releases.get(_release_key(torch))
+        return self._releases.get(release_of(torch))
 
 
 def first_cuda(capability: str) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from goldmatrix.cell import Cell, names_gpu, numbers
 from goldmatrix.matrix import first_driver
+from goldmatrix.runtimes import usable_cores
 
 # The CPU flags that each of ATen's instruction sets needs.
 _FLAGS = {"avx2": {"avx2", "fma"}, "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "fma"}}
@@ -34,8 +35,7 @@ class Host:
 
     @property
     def cores(self) -> int:
-        """Those that the user or the scheduler left to this process."""
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return usable_cores()
 
     @property
     def is_x86(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from goldmatrix.cell import Cell, Target, names_gpu, numbers, version_matches
+from goldmatrix.cell import Cell, Target, names_gpu, release_of, version_matches
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.results import Image
 from goldmatrix.runtimes import recipe_of
@@ -41,9 +41,10 @@ def _of_hardware(cell: Cell, found: Mapping[str, Any], host_has_gpu: bool) -> It
 
 
 def _of_software(cell: Cell, image: Image | None, found: Mapping[str, Any]) -> Iterator[str]:
-    for axis, wanted in (("torch", cell.torch and f"{_release(cell.torch)}.0.0"), ("python", cell.python)):
-        if wanted and not _agrees(wanted, found[axis], 3):
-            yield f"{axis} is {found[axis]}, not {getattr(cell, axis)}"
+    if cell.torch and release_of(found["torch"]) != release_of(cell.torch):
+        yield f"torch is {found['torch']}, not {cell.torch}"
+    if cell.python and not _agrees(cell.python, found["python"], 3):
+        yield f"python is {found['python']}, not {cell.python}"
     commit = recipe_of(image).get("commit", "") if image and cell.build == "source" else ""
     if commit and not commit.startswith(found["torch_commit"] or "?"):
         yield f"torch was built from the commit {found['torch_commit'] or 'unknown'}, not {commit[:12]}"
@@ -62,10 +63,6 @@ def _of_libraries(cell: Cell, found: Mapping[str, Any]) -> Iterator[str]:
         exact = axis == "cuda" or cell.build == "source"
         if exact and library["compiled"] and not _agrees(wanted, library["compiled"], parts):
             yield f"torch was compiled against {title} {library['compiled']}, not {wanted}"
-
-
-def _release(version: str) -> str:
-    return ".".join(map(str, numbers(version)))
 
 
 def _agrees(wanted: str, found: str, parts: int) -> bool:

@@ -2,11 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
-from goldmatrix.cell import DEFAULT_SOURCE, ENGINES, Cell, numbers
+from goldmatrix.cell import DEFAULT_SOURCE, ENGINES, Cell, release_of
 from goldmatrix.errors import UnavailableError
 from goldmatrix.files import cache_folder, within
 from goldmatrix.matrix import Images, Runner, Source, cuda_image
@@ -40,6 +41,8 @@ _BY_PREFERENCE = ("docker", "venv", "podman", "apptainer")
 _DEFAULT_PYTHON = "3.11"
 _CUDA_BASE = "nvidia/cuda:{cuda}-devel-ubuntu{ubuntu}"
 
+Made = TypeVar("Made")
+
 
 @dataclass
 class Provisioner:
@@ -47,21 +50,17 @@ class Provisioner:
     images: Images
     sources: Mapping[str, Source]
     requirements: tuple[str, ...]
-    _engines: dict[str, Engine | UnavailableError] = field(default_factory=dict)
+    _engines: dict[object, Engine | UnavailableError] = field(default_factory=dict)
     _checkouts: dict[tuple[str, str], Checkout] = field(default_factory=dict)
     _prepared: dict[object, Runtime | UnavailableError] = field(default_factory=dict)
 
     def engine(self, name: str) -> Engine:
-        if name not in self._engines:
-            makers = {"docker": Docker, "podman": Podman}
-            try:
-                self._engines[name] = makers[name]() if name in makers else Apptainer(cache_folder() / "sif")
-            except UnavailableError as error:
-                self._engines[name] = error
-        found = self._engines[name]
-        if isinstance(found, UnavailableError):
-            raise found
-        return found
+        makers: dict[str, Callable[[], Engine]] = {
+            "docker": Docker,
+            "podman": Podman,
+            "apptainer": lambda: Apptainer(cache_folder() / "sif"),
+        }
+        return _once(self._engines, name, makers[name])
 
     def runtime_for(self, cell: Cell, asked: str, choices: Sequence[str] = _BY_PREFERENCE) -> str:
         """The one that is asked for, or else the first that can run the cell here."""
@@ -90,15 +89,7 @@ class Provisioner:
     def prepare(self, cell: Cell, runner: Runner, log: Path, say: Say) -> Runtime:
         """Install the cell's stack if need be. One that failed is not tried again for the next cell."""
         key = (stack_key(cell), runner.runtime, runner.python)
-        if key not in self._prepared:
-            try:
-                self._prepared[key] = self._install(cell, runner, log, say)
-            except UnavailableError as error:
-                self._prepared[key] = error
-        prepared = self._prepared[key]
-        if isinstance(prepared, UnavailableError):
-            raise prepared
-        return prepared
+        return _once(self._prepared, key, lambda: self._install(cell, runner, log, say))
 
     def _install(self, cell: Cell, runner: Runner, log: Path, say: Say) -> Runtime:
         if runner.python:
@@ -163,7 +154,7 @@ class Provisioner:
         """Once, so that a branch that moves during a run gives every cell the same commit."""
         ref = source.ref.replace("{torch}", cell.torch + ".0" * (2 - cell.torch.count(".")))
         # A build is told the cell's version, so the proof can't see this.
-        if re.fullmatch(r"v\d+\.\d+\.\d+", ref) and numbers(ref[1:]) != (*numbers(cell.torch), 0, 0)[:3]:
+        if re.fullmatch(r"v\d+\.\d+\.\d+", ref) and release_of(ref[1:]) != release_of(cell.torch):
             raise UnavailableError(f"the tag {ref} is not torch {cell.torch}. Change torch or ref")
         if (cell.source, ref) not in self._checkouts:
             url = source.url if re.match(r"[^/]+:", source.url) else str(within(self.root, source.url))
@@ -179,6 +170,19 @@ def stack_key(cell: Cell) -> Cell:
     return replace(
         cell, id="", gpu="", cpu="", gpu_name="", architecture="", precision="", threads="", emulated=False
     )
+
+
+def _once(known: dict[object, Made | UnavailableError], key: object, make: Callable[[], Made]) -> Made:
+    """A failure is remembered too."""
+    if key not in known:
+        try:
+            known[key] = make()
+        except UnavailableError as error:
+            known[key] = error
+    found = known[key]
+    if isinstance(found, UnavailableError):
+        raise found
+    return found
 
 
 def _minor(python: str) -> str:

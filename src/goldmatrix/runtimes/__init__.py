@@ -12,6 +12,7 @@ from goldmatrix.runtimes.images.toolchain import AptRepository, Toolchain
 from goldmatrix.runtimes.images.workshop import Recipe, Workshop, image_name, recipe_of
 from goldmatrix.runtimes.interpreter import Interpreter
 from goldmatrix.runtimes.packages import Index, Packages
+from goldmatrix.runtimes.process import usable_cores
 from goldmatrix.runtimes.venv import find_python, prepare_venv
 
 __all__ = [
@@ -41,4 +42,5 @@ __all__ = [
     "last_lines",
     "prepare_venv",
     "recipe_of",
+    "usable_cores",
 ]

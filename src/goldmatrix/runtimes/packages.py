@@ -53,8 +53,7 @@ class Index:
             raise UnavailableError(f"pip can't get {what}:{last_lines(log)}")
 
     def get_pip(self, python: str, folder: Path, log: Path) -> None:
-        download = [sys.executable, "-m", "pip", "download", "--dest", str(folder), "--only-binary", ":all:"]
-        self.require([*download, "--python-version", python, "pip"], f"pip for Python {python}", log)
+        self.require([*pip_download(folder, python), "pip"], f"pip for Python {python}", log)
 
 
 @dataclass(frozen=True)
@@ -114,6 +113,12 @@ class Packages:
         if numbers(version) < (1, 10):
             return [*attempts, [exact, "--find-links", f"{index}/torch_stable.html"]]
         return [*attempts, [exact, "--extra-index-url", f"{index}/{variant}"]]
+
+
+def pip_download(folder: Path, python: str) -> list[str]:
+    """The start of a command that gets wheels for another Python than the controller's."""
+    pip = [sys.executable, "-m", "pip", "download", "--dest", str(folder), "--only-binary", ":all:"]
+    return [*pip, "--python-version", python]
 
 
 def describe_requirements(requirements: Sequence[str]) -> list[str]:

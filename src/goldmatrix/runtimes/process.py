@@ -19,6 +19,11 @@ class Ran(NamedTuple):
     output: str
 
 
+def usable_cores() -> int:
+    """Those that the user or the scheduler left to this process."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def environment(*, isolated: bool) -> dict[str, str]:
     """This process's variables, and if ``isolated``, none that would make a venv another stack."""
     dropped = ("PYTHONPATH", "PYTHONHOME", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") if isolated else ()

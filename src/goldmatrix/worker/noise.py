@@ -126,9 +126,8 @@ class Noise(OperatorMode):
             error = max(error, form.roundoff * _roundings(narrow, max(repeats, 4 * narrow * form.roundoff)))
         cancelled = cancelled_term(call.operator, call.arguments)
         alike = _sum_error(_working(form), depth, repeats) if is_plain_sum(call.operator) else error
-        if is_softmax(
-            call.operator
-        ):  # it sums exponentials: only the shift by their largest rounds its operands
+        # A softmax sums exponentials: only the shift by their largest rounds its operands.
+        if is_softmax(call.operator):
             read = {n: self._operand(v, form, _working(form).roundoff, 4) for n, v in call.read.items()}
         else:
             read = {n: self._operand(v, form, alike, depth, total=error) for n, v in call.read.items()}

@@ -16,15 +16,15 @@ from goldmatrix.errors import UnavailableError
 from goldmatrix.files import write_text
 from goldmatrix.logins import without_secrets
 from goldmatrix.results import Image
-from goldmatrix.runtimes.base import Launch, Poll, last_lines
+from goldmatrix.runtimes.base import Launch, Poll
 from goldmatrix.runtimes.engines.base import (
     Builder,
     Container,
     Engine,
+    client_poller,
     container_variables,
     container_workdir,
     mount_options,
-    signalled,
 )
 from goldmatrix.runtimes.engines.names import repository_of
 from goldmatrix.runtimes.process import Ran, ask, environment, process_group, run_logged
@@ -140,15 +140,9 @@ class Apptainer(Engine):
             command += ["--nv"] * bool(launch.gpus)
             command += [image.file, "python3", *launch.arguments]
             with process_group(command, env=variables, stdout=log) as process:
-
-                def poll() -> int | None:
-                    if process.poll() == 255:
-                        raise UnavailableError(
-                            f"Apptainer can't run python3 in {image.name}:{last_lines(launch.log, 3)}"
-                        )
-                    return signalled(process.returncode)
-
-                yield poll
+                yield client_poller(
+                    process, [255], f"Apptainer can't run python3 in {image.name}", launch.log
+                )
 
 
 def is_sif(name: str) -> bool:

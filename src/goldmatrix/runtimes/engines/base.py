@@ -5,14 +5,16 @@ import csv
 import io
 import os
 import secrets
+import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from goldmatrix.errors import UnavailableError
 from goldmatrix.results import Image
-from goldmatrix.runtimes.base import Launch, Poll
+from goldmatrix.runtimes.base import Launch, Poll, last_lines
 from goldmatrix.runtimes.process import Ran
 
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -120,6 +122,19 @@ def mount_options(launch: Launch) -> Iterator[str]:
         fields = ["type=bind", f"source={path}", f"destination={path}", *["ro"] * read_only]
         csv.writer(text, lineterminator="").writerow(fields)
         yield f"--mount={text.getvalue()}"
+
+
+def client_poller(
+    client: "subprocess.Popen[bytes]", own_faults: Collection[int], failure: str, log: Path
+) -> Poll:
+    """For an engine's command that exits as its container does, or else with one of its ``own_faults``."""
+
+    def poll() -> int | None:
+        if client.poll() in own_faults:
+            raise UnavailableError(f"{failure}:{last_lines(log, 3)}")
+        return signalled(client.returncode)
+
+    return poll
 
 
 def signalled(code: int | None) -> int | None:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from goldmatrix.errors import UnavailableError
 from goldmatrix.results import Image
-from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, Poll, last_lines
+from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, Poll
 from goldmatrix.runtimes.engines.base import (
     SHARED_MEMORY,
     Build,
     Builder,
+    client_poller,
     container_name,
     container_variables,
     container_workdir,
     mount_options,
-    signalled,
 )
 from goldmatrix.runtimes.engines.names import digest_among, qualified
 from goldmatrix.runtimes.process import Ran, ask, process_group, run_logged
@@ -87,16 +87,9 @@ class Podman(Builder):
         command += ["--entrypoint=python3", image.id, *launch.arguments]
         hint = " on the GPU (that needs 'nvidia-ctk cdi generate', from 1.15 on)" * bool(launch.gpus)
         with launch.log.open("ab") as log, process_group(command, stdout=log) as process:
-
-            def poll() -> int | None:
-                if process.poll() in _ITS_OWN_FAULTS:
-                    raise UnavailableError(
-                        f"Podman can't run python3 in {image.name}{hint}:{last_lines(launch.log, 3)}"
-                    )
-                return signalled(process.returncode)
-
             try:
-                yield poll
+                failure = f"Podman can't run python3 in {image.name}{hint}"
+                yield client_poller(process, _ITS_OWN_FAULTS, failure, launch.log)
             finally:
                 if process.poll() is None:
                     ask(["podman", "stop", "--ignore", f"--time={STOP_GRACE_SECONDS}", name])

@@ -1,5 +1,6 @@
 """Wheels on a base image. The controller's pip gets them, so the build needs no network and no password."""
 
+import functools
 import hashlib
 import platform
 import re
@@ -30,7 +31,7 @@ class PipRecipe:
     def title(self) -> str:
         return f"pip:{self.packages.title}"
 
-    @property
+    @functools.cached_property
     def ingredients(self) -> Mapping[str, Any]:
         steps = steps_digest(*PIP_STEPS)
         return {**self.packages.ingredients, "base": self.base, "machine": machine(), "steps": steps}

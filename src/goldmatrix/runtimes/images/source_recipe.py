@@ -1,6 +1,7 @@
 """Compiles torch in the toolchain's container, and installs that wheel by the pip recipe."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -22,6 +23,7 @@ from goldmatrix.runtimes.images.system import System
 from goldmatrix.runtimes.images.toolchain import Toolchain
 from goldmatrix.runtimes.images.workshop import Workshop
 from goldmatrix.runtimes.packages import Packages, describe_requirements, numpy_for
+from goldmatrix.runtimes.process import usable_cores
 
 _BYTES_FOR_A_JOB = 3 << 30
 
@@ -38,11 +40,11 @@ class SourceRecipe:
     def title(self) -> str:
         return f"source:{self.packages.title}"
 
-    @property
+    @functools.cached_property
     def ingredients(self) -> Mapping[str, Any]:
         return {**self.packages.ingredients, **self._of_the_wheel, "steps": steps_digest(*PIP_STEPS)}
 
-    @property
+    @functools.cached_property
     def _of_the_wheel(self) -> Mapping[str, Any]:
         return {
             "commit": self.checkout.commit,
@@ -151,6 +153,5 @@ def _first_errors(log: Path) -> str:
 
 def _jobs() -> int:
     """A job for each core would run out of memory on most machines."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return max(1, min(cores, memory // _BYTES_FOR_A_JOB))
+    return max(1, min(usable_cores(), memory // _BYTES_FOR_A_JOB))

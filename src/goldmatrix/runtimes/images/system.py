@@ -3,7 +3,6 @@
 import email
 import json
 import re
-import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from goldmatrix.results import Image
 from goldmatrix.runtimes.base import Launch, last_lines
 from goldmatrix.runtimes.engines.base import Container
 from goldmatrix.runtimes.images.workshop import Workshop
-from goldmatrix.runtimes.packages import Index
+from goldmatrix.runtimes.packages import Index, pip_download
 
 _DESCRIBE = (
     "import json, platform as p; print(json.dumps([p.python_version(), p.machine(), p.libc_ver()[1]]))"
@@ -46,8 +45,7 @@ class System(NamedTuple):
         """The start of a command that gets wheels for it."""
         systems = [f"manylinux_2_{minor}" for minor in range((*numbers(self.glibc), 2, 17)[1], 4, -1)]
         systems += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
-        pip = [sys.executable, "-m", "pip", "download", "--dest", str(folder), "--only-binary", ":all:"]
-        return [*pip, "--python-version", self.python, *(f"--platform={s}_{self.machine}" for s in systems)]
+        return [*pip_download(folder, self.python), *(f"--platform={s}_{self.machine}" for s in systems)]
 
     def complete(self, folder: Path, asked: Sequence[str], index: Index, log: Path) -> None:
         """Add what pip left out, since it judges a dependency's markers by its own Python and system."""

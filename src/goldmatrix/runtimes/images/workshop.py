@@ -36,7 +36,7 @@ class Recipe(Protocol):
 
 
 def image_name(recipe: Recipe, registry: str) -> str:
-    return f"{registry.rstrip('/') or NO_REGISTRY}/{recipe.title}-{short_digest(recipe.ingredients)}"
+    return f"{registry or NO_REGISTRY}/{recipe.title}-{short_digest(recipe.ingredients)}"
 
 
 def recipe_of(image: Image) -> Any:
