@@ -135,7 +135,7 @@ def test_a_source_image_must_hold_the_commit_of_its_recipe():
     image = Image(name="", id="", labels={"org.goldmatrix.recipe": json.dumps({"commit": "ab" * 20})})
     found = {"torch": "2.13.0+git", "isa": "avx2", "threads": 2, "architecture": "x86-avx2", "probe": {}}
     right, wrong = (
-        contradictions(cell, image, found | {"torch_commit": commit * 6}, Arithmetic(), False)
+        contradictions(cell, image, found | {"torch_commit": commit * 6}, Arithmetic(), "")
         for commit in ("ab", "cd")
     )
     assert (right, wrong) == ([], ["torch was built from the commit cdcdcdcdcdcd, not abababababab"])

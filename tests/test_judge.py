@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from goldmatrix import yamlfile
+from goldmatrix import sentences, yamlfile
 from goldmatrix.cell import Target
 from goldmatrix.errors import UsageError
-from goldmatrix.judge import Judge, Policy, decide
+from goldmatrix.judge import Judge, Policy
 from goldmatrix.judge.tolerance import CHUNK
 from goldmatrix.protocol import Arithmetic
-from goldmatrix.report import wording
 from goldmatrix.tensors import Tensor
+from goldmatrix.worker.stream import rounded
 from support.workspace import REPOSITORY
 
 SHIPPED = yamlfile.load(REPOSITORY / "golden" / "tolerances.yaml", Policy).model
@@ -59,7 +59,7 @@ def test_one_wrong_element_far_into_a_large_output_is_found_and_worded():
     actual = expected.copy()
     actual[650, 7] = 0.41712
     result = judged(actual, expected, sigma=2e-7)
-    assert wording.faults([result]) == (
+    assert sentences.faults([result]) == (
         "y: 1 of 210,000 elements past the limit; worst at [650, 7]: 0.41712, reference 0.4166, limit 2e-06"
     )
 
@@ -67,7 +67,7 @@ def test_one_wrong_element_far_into_a_large_output_is_found_and_worded():
 def test_a_small_error_everywhere_fails_on_its_rms_but_a_lone_one_does_not():
     many = judged(np.full(10_000, 1.0005), np.ones(10_000), sigma=1e-4)
     assert (many.fault, many.past) == ("values", 0)
-    assert "the RMS error of 10,000 elements is 1.64 times its limit" in wording.faults([many])
+    assert "the RMS error of 10,000 elements is 1.64 times its limit" in sentences.faults([many])
     assert judged([1.0005], [1.0], sigma=1e-4).fault is None
 
 
@@ -107,16 +107,30 @@ def test_dtypes_and_names_must_match_the_golden():
 
 
 def test_a_limit_as_large_as_the_output_proves_little():
-    assert decide([judged([1.1] * 99, [1.0] * 99, sigma=0.1)], []) == "inconclusive"
-    assert decide([judged([1.0] * 99, [1.0] * 99, sigma=0.01)], []) == "new"
-    assert decide([judged([0.0] * 99, [0.0] * 99, sigma=0)], []) == "new"
-    assert decide([judged([5, 6], [1, 2], sigma=INF, dtype="int64")], []) == "inconclusive"
+    assert judged([1.1] * 99, [1.0] * 99, sigma=0.1).inconclusive
+    assert not judged([1.0] * 99, [1.0] * 99, sigma=0.01).inconclusive
+    assert not judged([0.0] * 99, [0.0] * 99, sigma=0).inconclusive
+    assert judged([5, 6], [1, 2], sigma=INF, dtype="int64").inconclusive
+    assert judged([5] + [2] * 99, [2] * 100, sigma=[INF] + [0] * 99, dtype="int64").inconclusive
 
 
-def test_only_outdated_evidence_makes_a_failure_stale():
-    golden, reference = (judged([2.0], [1.0], against=against) for against in ("golden", "reference"))
-    assert decide([golden, reference], ["golden", "reference"]) == "stale"
-    assert decide([golden, reference], ["golden"]) == "failed"
+@pytest.mark.parametrize(
+    ("dtype", "target", "error"),
+    [("bfloat16", "sm80-strict", 0.02), ("float16", "sm80-strict", 0.003), ("float32", "sm80-tf32", 0.008)],
+)
+@pytest.mark.parametrize("size", [8, 64, CHUNK + 9])
+def test_a_fixed_rule_passes_noise_but_not_the_same_error_with_one_sign(dtype, target, error, size):
+    random = np.random.default_rng(size)
+    right = random.normal(size=size)
+    masked = np.concatenate([right, [-1e9] * size]) if dtype != "float16" else right
+
+    def fault(values, expected=right):
+        return judged(rounded(values, dtype), expected, dtype=dtype, target=target).fault
+
+    assert fault(right * (1 + random.choice([-1, 1], size) * error)) is None
+    assert fault(right * (1 + error)) == fault(right * (1 - error)) == "values"
+    assert fault(right + error * 1.5) == "values"
+    assert fault(np.where(masked == -1e9, masked, masked * (1 + error)), masked) == "values"
 
 
 @given(st.integers(-900, 900), st.floats(0, 30))

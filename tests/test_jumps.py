@@ -1,5 +1,7 @@
 """The second look at outputs that jump where rounding flips a ReLU, a max-pool or a top-k."""
 
+import math
+
 import pytest
 import torch
 
@@ -82,7 +84,9 @@ def test_each_kind_of_jump_is_replayed(jump):
     seen = Jumps()
     found = gradient(Following(seen), False)["output"].values()
     exact = gradient(torch.enable_grad(), True)["output"].values()
-    look = replayed(lambda mode: gradient(mode, True), "bfloat16", Arithmetic(), capture(seen.decisions))
+    look = replayed(
+        lambda mode: gradient(mode, True), "bfloat16", Arithmetic(), capture(seen.decisions), [math.inf]
+    )
     assert look["flips"].data[0] > 0 == look["flips"].data[1]
     assert abs(found - exact).max() > 5 * abs(found - exact - look["shift/output"].values()).max()
 
@@ -96,5 +100,7 @@ def test_the_noise_of_masked_rows_excuses_no_wrong_choice_in_the_others():
 
     seen = Jumps()
     choices(Following(seen), False)
-    look = replayed(lambda mode: choices(mode, True), "float32", Arithmetic(), capture(seen.decisions))
+    look = replayed(
+        lambda mode: choices(mode, True), "float32", Arithmetic(), capture(seen.decisions), [math.inf]
+    )
     assert (look["flips"].data[1], look["shift/output"].data[16:].any()) == (16, False)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -127,3 +128,12 @@ def names_gpu(gpu_name: str, reported: str) -> bool:
     wanted = "".join(re.findall(r"[a-z0-9]+", gpu_name.lower()))
     words = re.findall(r"[a-z0-9]+", reported.lower())
     return any("".join(words[i:j]) == wanted for i in range(len(words)) for j in range(i + 1, len(words) + 1))
+
+
+def changes(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    """What differs between two stacks."""
+    pairs = {key: (then.get(key, ""), now.get(key, "")) for key in {**then, **now}}
+    changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    if "torch" in changed:
+        changed.pop("torch_commit", None)
+    return changed

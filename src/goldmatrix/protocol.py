@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Sequence, Union
 
@@ -17,7 +18,8 @@ EVENTS_FILE = "events.jsonl"
 SCRIPT_FILE = "reproduce.py"  # beside the folder of the tensors
 
 # Raise this whenever worker/noise.py, envelope.py or conditioning.py would give other numbers.
-ENVELOPE_METHOD = 1
+ENVELOPE_METHOD = 2
+INVARIANTS_OUTPUT = "invariants_hold"  # the one output of a case that checks invariants and returns nothing
 
 
 def suite_of(case_id: str) -> str:
@@ -45,15 +47,29 @@ class Arithmetic(NamedTuple):
         return min(self.matmul_bits, self.convolution_bits)
 
     @property
-    def key(self) -> str:
-        """Names the envelope that this arithmetic gives under today's method."""
+    def keys(self) -> list[str]:
+        """The names of this arithmetic's envelope under each method so far, today's first."""
         flags = "-cores" * self.tensor_cores + "-half" * self.half_reductions
-        return f"v{ENVELOPE_METHOD}-mm{self.matmul_bits}-conv{self.convolution_bits}{flags}"
+        name = f"mm{self.matmul_bits}-conv{self.convolution_bits}{flags}"
+        return [f"v{method}-{name}" for method in range(ENVELOPE_METHOD, 0, -1)]
+
+    @property
+    def rough_keys(self) -> list[str]:
+        """The same for what stands in for that envelope where it can't be computed."""
+        return [f"{key}-rough" for key in self.keys]
+
+    @property
+    def key(self) -> str:
+        return self.keys[0]
 
     @property
     def rough_key(self) -> str:
-        """Names what stands in for that envelope where it can't be computed."""
-        return f"{self.key}-rough"
+        return self.rough_keys[0]
+
+    @classmethod
+    def of_key(cls, key: str) -> Arithmetic | None:
+        found = re.fullmatch(r"v\d+-mm(\d+)-conv(\d+)(-cores)?(-half)?(-rough)?", key)
+        return cls(int(found[1]), int(found[2]), bool(found[3]), bool(found[4])) if found else None
 
 
 @dataclass(frozen=True)
@@ -77,6 +93,7 @@ class Order:
     task: Literal["run", "reference", "record", "replay", "trace"] = "run"
     arithmetics: Sequence[Arithmetic] = ()
     decisions: str = ""  # their digest
+    reach: Sequence[float] = ()  # for each decision, the widest gap to a tie that rounding can bridge
     failed: bool = False  # so a trace must look further if no operator is wrong
 
 
@@ -94,6 +111,7 @@ class CaseInfo(NamedTuple):
     has_reference: bool
     timeout: float | None
     gpus: int  # that it needs in a GPU cell
+    has_formula: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,7 +156,7 @@ class Trace(NamedTuple):
 @dataclass(frozen=True)
 class Outcome:
     case: str
-    # ok, skipped, no-kernel, invariant, raised, crash or timeout
+    # ok, skipped, no-kernel, invariant, raised, crash or timeout; for a reference, also our-fault
     status: str
     seconds: float
     message: str = ""
@@ -149,6 +167,9 @@ class Outcome:
     invariants: int = 0  # how many were checked
     decisions: str = ""
     trace: Sequence[Any] = ()  # the fields of a Trace
+    blank: Sequence[str] = ()  # the outputs that hold no finite value, though the case doesn't allow that
+    left_gpu_idle: bool = False
+    is_rerun: bool = False  # of a reference in which nothing was widened
 
 
 Event = Union[Ready, Refused, Started, Outcome]

@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from goldmatrix.errors import UsageError
 from goldmatrix.files import read_text, write_text
@@ -17,9 +17,14 @@ CELLS_FOLDER, TENSORS_FOLDER = "cells", "tensors"
 NOT_REACHED = "the run ended before this cell"
 HISTOGRAM_EDGES = [10 ** (step / 2) for step in range(-4, 13)]
 
-Verdict = Literal["identical", "close", "new", "inconclusive", "stale", "failed", "known", "error", "skipped"]
+STACK_SUITE = "goldmatrix"  # in the ids of the checks that a stack gets before any case
+
+Verdict = Literal[
+    "identical", "close", "new", "inconclusive", "unproved", "stale", "failed", "known", "error", "skipped"
+]
 AGREEING = ("identical", "close", "new")  # the verdicts that find nothing wrong and nothing vague
-Evidence = Literal["golden", "reference", "invariants"]
+_NEEDING_GOLDEN = ("new", "inconclusive", "unproved")
+Against = Literal["golden", "reference", "invariants"]
 Fault = Literal["values", "nonfinite", "shape", "dtype", "missing", "extra"]
 
 
@@ -63,15 +68,18 @@ class Comparison(_Record):
     """One output, set against its golden or its reference."""
 
     output: str
-    against: Evidence
+    against: Against
     fault: Fault | None = None
     tolerance: Literal["derived", "fixed", "override", "exact"] = "exact"
     margin: float = 0.0  # error over limit: past 1 is a failure
     rms_margin: float = 0.0
+    bias_margin: float = 0.0  # of the error that all elements have in common, under a fixed rule
     sensitivity: float | None = None  # the smallest relative error of all elements that would fail
     noise: float = 0.0  # the RMS of honest rounding, as a share of the output's RMS
     elements: int = 0
     past: int = 0
+    misplaced: int = 0  # of those past the limit, the ones where either side is NaN or infinite
+    unbounded: int = 0  # the elements that have no limit
     worst: Element | None = None
     inconclusive: bool = False
     found: str = ""  # the shape or dtype, if that is the fault
@@ -88,12 +96,13 @@ class ComputedReference(_Record):
     digest: str
     envelopes: dict[str, str]
     stack: dict[str, str]
+    is_rerun: bool = False  # nothing was widened: the case ran again, on the kernels that a CPU cell tests
 
 
 class SecondLook(_Record):
     """For a case that jumps: its own decisions, replayed in float64."""
 
-    envelope: str
+    envelope: str  # how far the accepted flips move each output
     rerun: str  # the outputs of the run that showed the decisions
 
 
@@ -105,9 +114,12 @@ class Produced(_Record):
     source: str
     dtype: str
     has_reference: bool
+    has_formula: bool = False  # its reference is another function than the case itself
     invariants: int = 0
+    blank: list[str] = []  # the outputs that hold no finite value, though the case doesn't allow that
     reference: ComputedReference | None = None
     reference_fault: str = ""
+    reference_fault_is_ours: bool = False
     second_look: SecondLook | None = None
 
 
@@ -118,14 +130,22 @@ class CaseResult(_Record):
     seconds: float = 0.0
     margin: float | None = None  # of the worst output; None if no values were compared
     sensitivity: float | None = None  # of the least sensitive output
-    ended: str = ""  # if it gave no outputs: invariant, raised, crash or timeout
-    evidence: list[Evidence] = Field(default_factory=list)
+    ended: str = ""  # if it gave no outputs: invariant, raised, crash, timeout, gone or skipped
+    evidence: list[Against] = Field(default_factory=list)
     has_golden: bool = False
     comparisons: list[Comparison] = Field(default_factory=list)
     figures: dict[str, float | str] = Field(default_factory=dict)  # measured by the case, and not judged
     notes: list[str] = Field(default_factory=list)
     changed: dict[str, tuple[str, str]] = Field(default_factory=dict)  # since the golden: before and now
+    known_issues: list[str] = Field(default_factory=list)  # the places of the entries that expect a failure
     produced: Produced | None = None
+
+    @model_validator(mode="after")
+    def _migrate(self) -> Self:
+        """Results from before there was ``unproved`` have ``new`` in its place."""
+        if self.verdict == "new" and self.produced and not self.evidence:
+            self.verdict = "unproved"
+        return self
 
     @property
     def suite(self) -> str:
@@ -190,19 +210,24 @@ class CellResult(_Record):
 
     def conclude(self, gates: "Gates") -> None:
         """Set the status. A cell that is not complete has its reason already."""
-        judged = {case.suite for case in self.cases if case.evidence}
-        idle = list(dict.fromkeys(case.suite for case in self.cases if case.suite not in judged))
         if any(map(gates.fail, self.cases)):
             self.status = "failed"
             return
-        self.status = "passed" if self.complete and self.cases and not idle else "unrun"
-        if self.status == "unrun" and not self.reason:
-            self.reason = (
-                f"every selected case of {', '.join(idle)} was skipped, or had no golden and no reference, "
-                "so that proves nothing"
-                if idle
-                else "no case was judged"
+        unproved = self._what_is_unproved()
+        self.status = "passed" if self.complete and not unproved else "unrun"
+        if self.status == "unrun":
+            self.reason = self.reason or unproved
+
+    def _what_is_unproved(self) -> str:
+        if unproved := [case for case in self.cases if case.verdict == "unproved"]:
+            return (
+                f"{len(unproved):,} of its {len(self.cases):,} cases proved nothing, such as {unproved[0].id}"
             )
+        proved = {case.suite for case in self.cases if case.evidence and case.verdict != "inconclusive"}
+        if idle := list(dict.fromkeys(case.suite for case in self.cases if case.suite not in proved)):
+            suites = ", ".join(idle)
+            return f"every selected case of {suites} was skipped or inconclusive, so that proves nothing"
+        return "" if self.cases else "no case was judged"
 
 
 class Gates(_Record):
@@ -215,7 +240,7 @@ class Gates(_Record):
     def fail(self, case: CaseResult) -> bool:
         return (
             case.verdict in ("failed", "stale", "error")
-            or (self.require_golden and case.verdict in ("new", "inconclusive") and not case.has_golden)
+            or (self.require_golden and case.verdict in _NEEDING_GOLDEN and not case.has_golden)
             or (self.strict and case.verdict == "inconclusive")
             or (self.exact and case.verdict in ("close", "inconclusive") and case.has_golden)
         )

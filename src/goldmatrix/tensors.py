@@ -9,9 +9,10 @@ from __future__ import annotations
 import hashlib
 import json
 import mmap
+import os
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Iterator, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, Collection, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
@@ -155,3 +156,29 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def path_in(folder: Path, tensors_digest: str) -> Path:
     """Where a run keeps the tensors that have this digest."""
     return folder / f"{tensors_digest}.safetensors"
+
+
+def save(folder: Path, tensors: Tensors) -> str:
+    """Into a run's folder. In place, since a rename costs as much as a small case.
+
+    Whoever else writes that name writes the same bytes, and so mends what a killed worker left.
+    """
+    name = digest(tensors)
+    descriptor = os.open(path_in(folder, name), os.O_WRONLY | os.O_CREAT, 0o666)
+    with os.fdopen(descriptor, "wb", buffering=1 << 16) as file:
+        write(file, tensors)
+    return name
+
+
+def blank(tensors: Tensors, allowed: Collection[str] = ()) -> list[str]:
+    """The names of those that hold no finite value. ``allowed`` may have "empty" and "nonfinite"."""
+
+    def is_blank(tensor: Tensor) -> bool:
+        if not tensor.data.size:
+            return "empty" not in allowed
+        if "nonfinite" in allowed or tensor.dtype not in FLOATS:
+            return False
+        starts = range(0, tensor.data.size, 4096)
+        return not any(np.isfinite(tensor.narrow(start, start + 4096)).any() for start in starts)
+
+    return [name for name, tensor in tensors.items() if is_blank(tensor)]

@@ -34,6 +34,7 @@ def by_formula(operator: Operator, t: Context, **settings: str) -> dict[str, Any
 def by_torch(operator: Operator, t: Context, **settings: str) -> dict[str, Any]:
     skip_if_too_old(operator)
     row = _row(operator, t, **settings)
+    t.allow(*_blanks(row))
     with skip_if_refused(row, t.device.type):
         return _summarised(row, _plainly(row, t) if t.dtype == torch.float64 else _as_laid_out(row, t))
 
@@ -43,6 +44,11 @@ def _row(
 ) -> Row:
     dtype = str(t.nominal_dtype).replace("torch.", "")
     return Row(operator, dtype, option, size, values, form, tuple(layouts.items()))
+
+
+def _blanks(row: Row) -> list[str]:
+    # The shape of a summarised output is kept as an empty tensor.
+    return ["empty", "nonfinite"] if row.size == "empty" or row.values != "normal" else ["empty"]
 
 
 def _plainly(row: Row, t: Context) -> dict[str, torch.Tensor]:

@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from goldmatrix.judge.tolerance import CHUNK, QUICK_RANGE, Rms, Tolerance
-from goldmatrix.results import Comparison, Element, Evidence
+from goldmatrix.judge.bias import bias_margin
+from goldmatrix.judge.tolerance import CHUNK, QUICK_RANGE, Fixed, Rms, Tolerance
+from goldmatrix.results import Against, Comparison, Element
 from goldmatrix.tensors import FLOATS, Tensor
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Array
 
 
-def mismatch(name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Comparison | None:
+def mismatch(name: str, actual: Tensor, expected: Tensor, against: Against) -> Comparison | None:
     """A difference in kind, which no tolerance covers. A reference may have a wider dtype."""
     if actual.data.shape != expected.data.shape:
         shapes = str(list(actual.data.shape)), str(list(expected.data.shape))
@@ -49,7 +50,8 @@ class _Tally:
         # A leverage is the margin that an error of 100% would have.
         self.margins, self.sizes, self.limits, self.leverages = Rms(), Rms(), Rms(), Rms()
         self.largest_margin = self.largest_leverage = 0.0
-        self.past = self.unbounded = self.misplaced = self.worst_start = 0
+        # An unchecked element is an index that differs where only a second look could tell a near tie.
+        self.past = self.unbounded = self.unchecked = self.misplaced = self.worst_start = 0
 
     def add(self, chunk: Chunk) -> None:
         start, found, wanted, size, limits, margins = chunk
@@ -58,6 +60,8 @@ class _Tally:
             leverages = np.where(size == 0, 0.0, size / limits)[bounded]
         self.misplaced += int((past & ~(np.isfinite(found) & np.isfinite(wanted))).sum())
         self.unbounded += int((~bounded).sum())
+        if found.dtype.kind != "f":
+            self.unchecked += int((~bounded & (found != wanted)).sum())
         self.margins.add(margins[bounded])
         self.leverages.add(leverages)
         self.sizes.add(size[bounded])
@@ -91,7 +95,7 @@ class _Tally:
 
 
 def compare(
-    name: str, actual: Tensor, expected: Tensor, against: Evidence, tolerance: Tolerance, weakest: float
+    name: str, actual: Tensor, expected: Tensor, against: Against, tolerance: Tolerance, weakest: float
 ) -> Comparison:
     """``weakest`` is the share of the output's RMS that its RMS limit may reach and still prove something."""
     tally, chunk = _Tally(), None
@@ -107,6 +111,7 @@ def compare(
     result = Comparison(
         output=name, against=against, tolerance=tolerance.name, elements=actual.data.size, past=tally.past
     )
+    result.misplaced, result.unbounded = tally.misplaced, tally.unbounded
     if tally.largest_margin:
         if chunk is None or chunk.start != tally.worst_start:
             chunk = chunk_at(tally.worst_start, actual, expected, tolerance)
@@ -115,7 +120,9 @@ def compare(
         values = {"actual": chunk.found[worst].item() + 0, "expected": chunk.wanted[worst].item() + 0}
         result.worst = Element(index=index, limit=float(chunk.limits[worst]), **values)
     result.rms_margin = tally.margins.value / tolerance.rms_share
-    result.margin = max(tally.largest_margin, result.rms_margin)
+    if isinstance(tolerance, Fixed) and tolerance.bias and 0 < tally.largest_margin <= 1:
+        result.bias_margin = bias_margin(actual, expected, tolerance)
+    result.margin = max(tally.largest_margin, result.rms_margin, result.bias_margin)
     if tally.largest_leverage:
         result.sensitivity = 1 / max(tally.largest_leverage, tally.leverages.value / tolerance.rms_share)
     size, limit = tally.sizes.value, tally.limits.value
@@ -124,7 +131,7 @@ def compare(
         result.fault = "nonfinite" if tally.misplaced else "values"
     elif tolerance.name != "override":
         vague = limit * tolerance.rms_share > max(weakest * size, _negligible(tolerance.working_dtype))
-        result.inconclusive = vague or tally.unbounded > weakest * actual.data.size
+        result.inconclusive = vague or tally.unchecked > 0 or tally.unbounded > weakest * actual.data.size
     return result
 
 

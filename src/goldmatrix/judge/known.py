@@ -1,9 +1,10 @@
 """known-issues.yaml: failures that are expected, each named as narrowly as it can be."""
 
 import datetime
+import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, NamedTuple, get_args
+from typing import Annotated, get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -14,12 +15,6 @@ from goldmatrix.results import Fault
 from goldmatrix.yamlfile import Many, Section, Words, format_up_to, one_of
 
 KINDS = (*get_args(Fault), "invariant", "raised", "crash", "timeout")
-
-
-class Failure(NamedTuple):
-    kind: str
-    output: str = ""
-    message: str = ""
 
 
 def _narrow(pattern: str) -> str:
@@ -46,6 +41,12 @@ def _day(given: object) -> datetime.date:
         return datetime.date.fromisoformat(str(given)[:10])
     except ValueError:
         raise ValueError(f"'{given}' is no date. Write it as YYYY-MM-DD.") from None
+
+
+def _any_as_infinity(given: object) -> object:
+    if isinstance(given, str) and given.strip().lower() == "any":
+        return math.inf
+    return given
 
 
 Versions = Many[Annotated[str, AfterValidator(_versions)]]
@@ -89,6 +90,8 @@ class KnownIssue(Section):
     kind: Words[Annotated[str, one_of("kind of failure", *KINDS)]]
     reason: Annotated[str, Field(min_length=1)]
     output: Many[str] = ()
+    # The norm of the error over the output's. Unrelated values of the right size have about 1.4.
+    up_to: Annotated[float, Field(gt=0, allow_inf_nan=True), BeforeValidator(_any_as_infinity)] = 1.5
     message: str = ""
     reproducer: str = ""  # for people; goldmatrix never runs it
     cell: Where = Field(default_factory=Where)
@@ -100,10 +103,6 @@ class KnownIssue(Section):
     def may_name(self, suite: str) -> bool:
         starts = (pattern.partition("::")[0].lower() for pattern in self.case)
         return any("*" in start or start == suite.lower() for start in starts)
-
-    def expects(self, failure: Failure) -> bool:
-        named = matches(self.output, failure.output) and self.message in failure.message
-        return named and failure.kind in self.kind
 
 
 class KnownIssues(Section):

@@ -20,6 +20,10 @@ def _architecture(text: str) -> str:
     return text.lower()
 
 
+# The share of a fixed rule that an error common to all elements may take: about three roundoffs of a half.
+# TF32 may truncate, which does have a common sign. Float32's own rule is too tight to hide a plain error.
+_BIAS_SHARES = {"bfloat16": 0.075, "float16": 0.075, "tf32": 0.25}
+
 Amount = Annotated[float, Field(ge=0)]
 Bits = Annotated[int, Field(ge=4, le=24)]
 
@@ -100,9 +104,14 @@ class Policy(Section):
                 return rule
         return None
 
-    def fixed_for(self, target: Target, *dtypes: str, has_products: bool = True) -> Rule:
-        """The rule for an output that has no envelope: that of the coarsest arithmetic behind it."""
+    def fixed_for(self, target: Target, *dtypes: str, has_products: bool = True) -> tuple[Rule, float]:
+        """For an output that has no envelope: the rule of the coarsest arithmetic behind it, and its bias.
+
+        That is the relative error that all elements may have in common. It is zero if the rule sets none.
+        """
         coarsest = min((dtype for dtype in dtypes if dtype in FLOATS), key=lambda dtype: FLOATS[dtype].bits)
         arithmetic = self.arithmetic_of(target)
         reduced = coarsest == "float32" and arithmetic.fewest_bits < 24
-        return self.fixed["tf32" if reduced and has_products else coarsest]
+        name = "tf32" if reduced and has_products else coarsest
+        rule = self.fixed[name]
+        return rule, _BIAS_SHARES.get(name, 0) * (rule.rtol + rule.rms)

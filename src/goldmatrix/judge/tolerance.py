@@ -54,7 +54,7 @@ class Derived:
 
     @property
     def name(self) -> Literal["derived", "exact"]:
-        return "derived" if self.dtype in FLOATS else "exact"
+        return "derived" if self.dtype in FLOATS or self.sigma.data.any() else "exact"
 
     @property
     def rms_share(self) -> float:
@@ -72,7 +72,7 @@ class Derived:
     def limits(self, expected: "Array", start: int) -> "Array":
         sigma = self.sigma.values(start, start + len(expected))
         if self.dtype not in FLOATS:
-            return np.where(np.isinf(sigma), np.inf, 0.0)
+            return sigma * (self.factors.element * self.spread)
         dtype = self.working_dtype
         form = FLOATS[dtype]
         last_rounding = form.roundoff / 2 * np.maximum(np.abs(expected), form.smallest_normal)
@@ -100,6 +100,7 @@ class Fixed:
     sigma_share: float = 0.0
     moved: Tensor | None = None  # from a rough envelope
     moved_factor: float = 0.0
+    bias: float = 0.0  # the relative error that all elements may have in common; zero if it is not checked
 
     @property
     def working_dtype(self) -> str:

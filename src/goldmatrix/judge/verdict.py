@@ -1,107 +1,305 @@
-"""Judges all the outputs of one case."""
+"""The one place that gives a verdict. A case passes only on evidence that a wrong result would contradict."""
 
-import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from goldmatrix.cell import Target
-from goldmatrix.judge.compare import compare, mismatch
-from goldmatrix.judge.difference import difference
-from goldmatrix.judge.policy import Policy, Rule
-from goldmatrix.judge.tolerance import Derived, Fixed, Tolerance, rms_of
-from goldmatrix.results import Comparison, Difference, Evidence, Verdict
-from goldmatrix.tensors import FLOATS, Tensor
+from goldmatrix import sentences
+from goldmatrix.cell import changes, numbers
+from goldmatrix.judge import envelopes, reasons
+from goldmatrix.judge.cell_issues import Failure
+from goldmatrix.judge.evidence import Ending, Evidence, Expected, Stack
+from goldmatrix.judge.outputs import Judge, sensitivity_of
+from goldmatrix.protocol import INVARIANTS_OUTPUT, Arithmetic
+from goldmatrix.results import Against, CaseResult, Comparison, Produced, Verdict
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Tensors
 
+_MOST_DESCRIBED = 3
 
-@dataclass(frozen=True)
-class Judge:
-    """The policy, as it applies to one case on one target."""
 
-    policy: Policy
-    target: Target
-    case_id: str
-    dtype: str
-    envelope: "Tensors"  # empty if there is none
+class _Check(NamedTuple):
+    """The outputs, set against one golden or reference."""
 
-    def compare(self, outputs: "Tensors", expected: "Tensors", against: Evidence) -> list[Comparison]:
-        comparisons = [
-            Comparison(output=n, against=against, fault="missing") for n in expected if n not in outputs
-        ]
-        for name, actual in outputs.items():
-            if name not in expected:
-                comparisons.append(Comparison(output=name, against=against, fault="extra"))
-            elif different := mismatch(name, actual, expected[name], against):
-                comparisons.append(different)
-            else:
-                wanted = self._expected(name, expected[name])
-                tolerance = self._tolerance(name, actual, wanted, against)
-                weakest = self.policy.limits.inconclusive
-                comparisons.append(compare(name, actual, wanted, against, tolerance, weakest))
-        return sorted(comparisons, key=lambda comparison: comparison.output)
+    against: Against
+    expected: Expected
+    judge: Judge
+    comparisons: list[Comparison]
+    is_outdated: bool  # it was recorded for another form of the case
 
-    def differences(
-        self, outputs: "Tensors", expected: "Tensors", against: Evidence
-    ) -> list[tuple[Comparison, Difference]]:
-        return [(c, self.difference(outputs, expected, c)) for c in self.compare(outputs, expected, against)]
+    @property
+    def fails(self) -> bool:
+        return any(comparison.fault for comparison in self.comparisons)
 
-    def difference(self, outputs: "Tensors", expected: "Tensors", comparison: Comparison) -> Difference:
-        """The kind of difference behind one of the comparisons that ``compare`` gave."""
-        if comparison.fault not in (None, "values", "nonfinite"):
-            return Difference(kind="structure")
-        name, actual = comparison.output, outputs[comparison.output]
-        wanted = self._expected(name, expected[name])
-        return difference(
-            actual, wanted, comparison, self._tolerance(name, actual, wanted, comparison.against)
+
+def verdict(evidence: Evidence, *, thorough: bool = False) -> CaseResult:
+    """``thorough`` compares known bits too, and gives every comparison its kind of difference."""
+    run = evidence.run
+    if isinstance(run, Ending):
+        result = _of_ending(evidence, run)
+        failures = (
+            [Failure(result.ended, message=run.message)] if result.verdict in ("error", "failed") else []
         )
+    else:
+        result = _of_outputs(evidence, run, thorough)
+        failures = _failures(result.comparisons) if result.verdict == "failed" else []
+    if failures:
+        cover = evidence.setting.issues.cover(evidence.case_id, failures)
+        result.known_issues = cover.expecting
+        result.notes += cover.notes
+        if cover.reason:
+            result.verdict, result.reason, result.notes = (
+                "known",
+                cover.reason,
+                [result.reason, *result.notes],
+            )
+    return result
 
-    def _expected(self, name: str, recorded: Tensor) -> Tensor:
-        """The envelope of a second look moves the reference by what the run's own decisions do to it."""
-        if (shift := self._part(f"shift/{name}", recorded)) is None:
-            return recorded
-        return Tensor.from_values((recorded.values() + shift.values()).reshape(shift.data.shape), shift.dtype)
 
-    def _tolerance(self, name: str, actual: Tensor, expected: Tensor, against: Evidence) -> Tolerance:
-        if rule := self.policy.override_for(self.target, self.case_id, name, actual.dtype):
-            return Fixed(rule, actual.dtype, rms_of(expected, actual.dtype) if rule.rms else 0.0, "override")
-        spread = math.sqrt(2) if against == "golden" else 1.0
-        if sigma := self._part(f"sigma/{name}", actual):
-            freedom = float(self.envelope[f"freedom/{name}"].data)
-            return Derived(sigma, freedom, actual.dtype, self.dtype, self.policy.limits, spread)
-        if actual.dtype not in FLOATS:
-            return Fixed(Rule(), actual.dtype, 0.0, "exact")
-        bits = self.envelope.get(f"bits/{name}")
-        has_products = bits is None or int(bits.data) < FLOATS["float32"].bits
-        rule = self.policy.fixed_for(self.target, self.dtype, actual.dtype, has_products=has_products)
-        moved, factor = self._part(f"moved/{name}", actual), self.policy.limits.element * spread
-        return Fixed(
-            rule, actual.dtype, rms_of(expected, actual.dtype), "fixed", moved=moved, moved_factor=factor
+def second_look_reach(evidence: Evidence, result: CaseResult) -> list[float]:
+    """What a second look may accept at each decision; empty if ``result`` needs none.
+
+    Flips that the envelope saw make its limits wide, and one that it missed fails an honest result.
+    """
+    if "reference" not in result.evidence or result.verdict == "identical":
+        return []
+    assert isinstance(evidence.run, Produced)
+    if evidence.computed and not (evidence.stored and evidence.stored.is_current(evidence.run)):
+        evidence = evidence.without_records()
+    envelope = envelope_of(evidence)
+    is_doubtful = envelopes.has_flips(envelope) or any(c.fault == "values" for c in result.comparisons)
+    return envelopes.reach_of(envelope) if is_doubtful else []
+
+
+def envelope_of(evidence: Evidence, arithmetic: Arithmetic | None = None) -> "Tensors":
+    """For the cell's own arithmetic, unless another is given."""
+    arithmetic = arithmetic or evidence.setting.policy.arithmetic_of(evidence.setting.target)
+    return envelopes.chosen(arithmetic, evidence.stored_envelopes, evidence.computed_envelopes)
+
+
+def _of_ending(evidence: Evidence, ending: Ending) -> CaseResult:
+    golden, stack = evidence.golden, evidence.setting.stack
+    result = CaseResult(id=evidence.case_id, verdict="error", reason=ending.message, has_golden=bool(golden))
+    result.ended = ending.status
+    if ending.status == "invariant":
+        result.verdict, result.evidence = "failed", ["invariants"]
+    elif ending.status == "gone":
+        recorded = golden or evidence.stored
+        if recorded and _release(stack) < _release(recorded.stack):
+            # A suite may declare a case only for the releases that can run it.
+            result.verdict, result.ended = "skipped", ""
+            result.reason = "it was recorded with a later torch, and its suite doesn't declare it on this one"
+        else:
+            result.verdict, result.reason = "stale", "it was recorded, but its suite no longer has it"
+    elif ending.status == "no-kernel" and golden and () < _release(golden.stack) <= _release(stack):
+        result.ended = "raised"
+        result.notes.append(f"torch {golden.stack['torch']} had this kernel when it recorded the golden.")
+    elif ending.status in ("skipped", "no-kernel"):
+        if ending.status == "no-kernel":
+            result.reason = f"this build has no such kernel: {ending.message.rpartition('Error: ')[2]}"
+        if _gave_the_golden(evidence):
+            result.verdict, result.ended = "stale", "skipped"
+            result.reason = f"this stack ran it when it was recorded, and now skips it: {result.reason}"
+        else:
+            result.verdict, result.ended = "skipped", ""
+    return result
+
+
+def _of_outputs(evidence: Evidence, run: Produced, thorough: bool) -> CaseResult:
+    golden = evidence.golden
+    result = CaseResult(id=evidence.case_id, verdict="identical", has_golden=bool(golden), produced=run)
+    if evidence.is_settled and not thorough:
+        result.evidence, result.margin, result.sensitivity = ["golden"], 0.0, 0.0
+    elif (recorded := golden or evidence.stored) and recorded.inputs != run.inputs:
+        result.verdict = "stale"
+        result.reason = (
+            f"its inputs have changed since its {'golden' if golden else 'reference'} was recorded"
         )
+        result.notes = [reasons.INPUTS_WITHOUT_EDIT] if recorded.source == run.source else []
+    else:
+        if evidence.stored and evidence.stored.inputs != run.inputs:  # another target has recorded an edit
+            evidence = dataclasses.replace(evidence, stored=None, stored_envelopes={})
+        if checks := _checks(evidence, run):
+            _conclude(result, evidence, run, checks)
+            _describe(evidence, checks, thorough)
+        else:
+            _without_comparison(result, evidence, run)
+    if run.blank and result.verdict not in ("failed", "stale", "error"):
+        result.verdict, result.reason, result.notes = "unproved", reasons.blank(run.blank), []
+    return result
 
-    def _part(self, key: str, actual: Tensor) -> Tensor | None:
-        found = self.envelope.get(key)
-        return found if found and found.data.shape == actual.data.shape else None
+
+def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
+    """Against the golden, and then against the one reference that decides."""
+    golden, stored, computed = evidence.golden, evidence.stored, evidence.computed
+    reference = None
+    # An edit may have changed what the right answer is, so today's reference can fail it. But only that.
+    if computed and not (stored and stored.is_current(run)):
+        reference = _check(evidence.without_records(), run, "reference", computed)
+    if stored and not (reference and reference.fails):
+        reference = _check(evidence, run, "reference", stored)
+    if golden is None:
+        return [reference] if reference else []
+    if stored is None and not evidence.stored_envelopes:
+        # Nothing stored says how far its outputs may move, and today's code has no say in that.
+        check = _check(dataclasses.replace(evidence, computed_envelopes={}, look=None), run, "golden", golden)
+        check = check._replace(is_outdated=check.is_outdated or run.has_reference)
+    else:
+        check = _check(evidence if reference is None else _unlooked(evidence), run, "golden", golden)
+    if (
+        reference
+        and _is_shifted(reference)
+        and reference.expected is stored
+        and stored.digest == golden.reference
+    ):
+        # The golden's run flipped other decisions, so its values say no more than the reference's.
+        check = check._replace(comparisons=[c for c in check.comparisons if c.fault not in (None, "values")])
+    return [check, reference] if reference else [check]
 
 
-def sensitivity_of(comparisons: Sequence[Comparison]) -> float | None:
-    """The smallest relative error that would fail in whichever output it arose."""
-    best: dict[str, float] = {}
-    for c in comparisons:
-        if c.sensitivity is not None:
-            best[c.output] = min(c.sensitivity, best.get(c.output, math.inf))
-    return max(best.values(), default=None)
+def _check(evidence: Evidence, run: Produced, against: Against, expected: Expected) -> _Check:
+    setting, look = evidence.setting, evidence.look
+
+    def under(envelope: "Tensors", outputs: "Tensors") -> _Check:
+        judge = Judge(setting.policy, setting.target, evidence.case_id, run.dtype, envelope)
+        comparisons = judge.compare(outputs, expected.tensors, against)
+        return _Check(against, expected, judge, comparisons, not expected.is_current(run))
+
+    envelope = envelope_of(evidence)
+    if look and (tighter := envelopes.after_second_look(envelope, look.replay)) is not None:
+        check = under(tighter, evidence.outputs)
+        # If only the rerun passes, the first run may have made other decisions, just as honest.
+        if not (check.fails and look.rerun is not None and not under(tighter, look.rerun).fails):
+            return check
+    return under(envelope, evidence.outputs)
 
 
-def decide(comparisons: Sequence[Comparison], outdated: Collection[Evidence]) -> Verdict:
-    """For outputs that don't have known bits. ``outdated`` evidence predates an edit of the case."""
-    faults = [comparison for comparison in comparisons if comparison.fault]
-    if faults:
-        return "stale" if all(fault.against in outdated for fault in faults) else "failed"
+def _unlooked(evidence: Evidence) -> Evidence:
+    return dataclasses.replace(evidence, look=None)
+
+
+def _is_shifted(check: _Check) -> bool:
+    return any(key.startswith("shift/") for key in check.judge.envelope)
+
+
+def _conclude(result: CaseResult, evidence: Evidence, run: Produced, checks: Sequence[_Check]) -> None:
+    result.evidence = [check.against for check in checks]
+    result.comparisons = [comparison for check in checks for comparison in check.comparisons]
+    result.margin = max(comparison.severity for comparison in result.comparisons)
+    result.sensitivity = sensitivity_of(result.comparisons)
+    result.verdict, result.reason = _decide(evidence, run, checks, result.comparisons)
+    result.notes = list(_notes(evidence, run, checks, result))
+    if checks[-1].against == "reference":
+        _blame_tf32(result, evidence, checks[-1])
+    if evidence.golden and result.verdict == "failed":
+        result.changed = changes(evidence.golden.stack, evidence.setting.stack)
+
+
+def _decide(
+    evidence: Evidence, run: Produced, checks: Sequence[_Check], comparisons: Sequence[Comparison]
+) -> tuple[Verdict, str]:
+    if failing := [check for check in checks if check.fails]:
+        if all(check.is_outdated for check in failing):
+            return "stale", f"{reasons.outdated(evidence, run)}\n{sentences.faults(comparisons)}"
+        return "failed", sentences.faults(comparisons)
+    if evidence.golden and evidence.golden.knows(run):
+        return "identical", reasons.agreement(comparisons)
     # The reference's limits are the tighter ones, so it decides how much was proved.
-    best = [c for c in comparisons if c.against == "reference"] or comparisons
-    if any(comparison.inconclusive for comparison in best):
-        return "inconclusive"
-    return "close" if any(comparison.against == "golden" for comparison in comparisons) else "new"
+    last = checks[-1].comparisons
+    if 0 < sum(c.unbounded for c in last) == sum(c.elements for c in last):
+        return "unproved", reasons.NO_LIMIT
+    is_rerun = checks[0].expected is evidence.computed and run.reference and run.reference.is_rerun
+    if is_rerun and evidence.setting.runs_cpu_kernels:
+        return "unproved", reasons.SAME_KERNELS
+    if any(comparison.inconclusive for comparison in last):
+        return "inconclusive", reasons.vagueness(last)
+    return "close" if evidence.golden else "new", reasons.agreement(comparisons)
+
+
+def _without_comparison(result: CaseResult, evidence: Evidence, run: Produced) -> None:
+    if run.has_reference:
+        result.verdict = "unproved" if run.reference_fault_is_ours else "error"
+        result.reason = reasons.reference_failure(run)
+    elif run.invariants and all(name.rpartition(".")[2] == INVARIANTS_OUTPUT for name in evidence.outputs):
+        result.verdict, result.evidence, result.reason = "new", ["invariants"], "its invariants hold"
+    else:
+        result.verdict, result.reason = "unproved", reasons.nothing_compared(evidence.setting.target)
+
+
+def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: CaseResult) -> list[str]:
+    golden, last, notes = evidence.golden, checks[-1], []
+    failed = result.verdict == "failed"
+    if failed and golden and golden.knows(run):
+        notes.append("These bits were recorded, but the reference has changed since, and contradicts them.")
+    elif golden and _gave_the_golden(evidence) and golden.is_current(run):
+        if failed:
+            notes.append(
+                "This stack gave the golden. If imported code changed on purpose, see --new-reference."
+            )
+        elif result.verdict == "close":
+            notes.append("Other bits than this same stack gave when it was recorded.")
+    if failed and last.expected is not evidence.computed and not (run.has_formula and evidence.stored):
+        recorded = [check.expected.stack for check in checks if check.fails]
+        if all(() < _release(stack) < _release(evidence.setting.stack) for stack in recorded):
+            notes.append(reasons.may_be_the_wrong_side(recorded[0]["torch"], checks[0].against))
+    if failed and evidence.look and _is_shifted(last) and (refused := evidence.look.replay["flips"].data[1]):
+        decisions = sentences.counted(int(refused), "decision")
+        notes.append(f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like.")
+    if last.against != "reference":
+        why = f"Its reference failed ({run.reference_fault})" if run.reference_fault else "No reference"
+        notes.append(f"{why}, so only the golden judged it.")
+    elif last.expected is evidence.computed and not (failed or golden or result.verdict == "unproved"):
+        notes.append(reasons.OWN_FORMULA if run.has_formula else sentences.OWN_REFERENCE)
+    if any(comparison.tolerance == "fixed" for comparison in result.comparisons):
+        notes.append("No envelope, so the policy's fixed tolerance was used.")
+    return notes
+
+
+def _blame_tf32(result: CaseResult, evidence: Evidence, check: _Check) -> None:
+    """Compare again as if TF32 were allowed, or as if it were not."""
+    policy, target = evidence.setting.policy, evidence.setting.target
+    mode = {"failed": "tf32", "inconclusive": "strict"}.get(result.verdict, target.precision)
+    other = policy.arithmetic_of(target._replace(precision=mode))
+    if other == policy.arithmetic_of(target):
+        return
+    if check.expected is evidence.computed:
+        evidence = evidence.without_records()
+    if not (envelope := envelope_of(evidence, other)):
+        return
+    judge = dataclasses.replace(check.judge, envelope=envelope)
+    otherwise = judge.compare(evidence.outputs, check.expected.tensors, "reference")
+    if result.verdict == "inconclusive":
+        result.reason += reasons.lost_to_tf32(check.comparisons, otherwise, target.precision)
+    elif max(c.margin for c in otherwise) > 0.01 and not any(c.fault for c in otherwise):
+        result.notes.insert(0, sentences.LOOKS_LIKE_TF32)
+
+
+def _describe(evidence: Evidence, checks: Sequence[_Check], thorough: bool) -> None:
+    """Find the kind of difference of the worst outputs, and of all that a known issue may cover."""
+    chosen = [(check, c) for check in checks for c in check.comparisons if thorough or c.fault]
+    if chosen and not (thorough or evidence.setting.issues.naming(evidence.case_id)):
+        firsts = {c.output: (check, c) for check, c in reversed(chosen)}
+        chosen = sorted(firsts.values(), key=lambda pair: -pair[1].margin)[:_MOST_DESCRIBED]
+    for check, comparison in chosen:
+        comparison.difference = check.judge.difference(evidence.outputs, check.expected.tensors, comparison)
+
+
+def _failures(comparisons: Sequence[Comparison]) -> list[Failure]:
+    failures = []
+    for c in comparisons:
+        if c.fault and c.fault != "values":
+            failures.append(Failure(c.fault, c.output))
+        # A NaN must not hide that the other values are wrong too.
+        if c.fault == "values" or (c.fault == "nonfinite" and c.past > c.misplaced):
+            failures.append(Failure("values", c.output, error=c.difference.relative if c.difference else 0.0))
+    return failures
+
+
+def _gave_the_golden(evidence: Evidence) -> bool:
+    golden, stack = evidence.golden, evidence.setting.stack
+    return golden is not None and bool(stack) and stack in (golden.stack, *golden.accepted_stacks)
+
+
+def _release(stack: Stack) -> tuple[int, ...]:
+    return numbers(stack.get("torch", ""))

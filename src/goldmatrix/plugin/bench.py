@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import os
+import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,14 +22,14 @@ from goldmatrix.plugin.ledger import in_our_options
 from goldmatrix.report import wording
 from goldmatrix.results import TENSORS_FOLDER, CellResult, Gates
 from goldmatrix.store import Locks
-from goldmatrix.tensors import DTYPES
-from goldmatrix.worker.api import DefinitionError
+from goldmatrix.tensors import DTYPES, blank, save
+from goldmatrix.worker.api import DefinitionError, allowed_blanks
 from goldmatrix.worker.collect import Case, load_suite
 from goldmatrix.worker.fingerprint import fingerprint
-from goldmatrix.worker.outputs import capture, flatten, save
+from goldmatrix.worker.outputs import capture, flatten
 from goldmatrix.worker.switches import precision_in_force
 from goldmatrix.workflow.cell_run import RunContext
-from goldmatrix.workflow.evidence import Examiner
+from goldmatrix.workflow.evidence import EvidenceLoader
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.recorder import Recorder
 from goldmatrix.workflow.references import References
@@ -65,13 +66,15 @@ class Checked:
 
 
 class Bench:
-    def __init__(self, request: Request, folder: Path, is_updating: bool) -> None:
+    def __init__(self, request: Request, folder: Path, is_updating: bool, is_folder_named: bool) -> None:
+        self._is_folder_named = is_folder_named
         self._request, self._folder, self._is_updating = request, folder, is_updating
         (folder / TENSORS_FOLDER).mkdir(exist_ok=True)
 
     @functools.cached_property
     def _context(self) -> RunContext:
-        project = Project(self._request, writing=self._is_updating)
+        # Only a folder that was named must exist.
+        project = Project(self._request, writing=self._is_updating or not self._is_folder_named)
         references = References(
             0, self._request.new_reference, arithmetics_to_store(project) if self._is_updating else None
         )
@@ -102,24 +105,30 @@ class Bench:
     def run(self, case: Case) -> Checked:
         self._worker.error = None
         obey = functools.partial(self._worker.obey, case=case)
-        checked = self._judge(case.info(), self._worker.fingerprint, obey, require_golden=False)
+        checked = self._judge(case.info(), self._worker.fingerprint, obey)
         # Wrong numbers matter more than a reference that raised.
         return (
             checked if checked.has_wrong_numbers else dataclasses.replace(checked, error=self._worker.error)
         )
 
     def check(
-        self, case_id: str, tensors: object, dtype: object, device: "torch.device | str | None"
+        self,
+        case_id: str,
+        tensors: object,
+        dtype: object,
+        device: "torch.device | str | None",
+        allow: Iterable[str],
     ) -> Checked:
         precision = str(dtype or "float64").removeprefix("torch.")
         try:
             if precision not in DTYPES:
                 raise DefinitionError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-            outcome = protocol.Outcome(
-                case_id, "ok", 0.0, digest=save(self._folder / TENSORS_FOLDER, capture(tensors))
-            )
+            outputs = capture(tensors)
+            blanks = blank(outputs, allowed_blanks(allow))
         except DefinitionError as error:
             return Checked("error", True, [str(error)], case_id)
+        digest = save(self._folder / TENSORS_FOLDER, outputs)
+        outcome = protocol.Outcome(case_id, "ok", 0.0, digest=digest, blank=blanks)
         devices = (
             [torch.device(device)]
             if device
@@ -131,40 +140,40 @@ class Bench:
             )
         found = _as_it_stands("cuda" if any(found.type == "cuda" for found in devices) else "cpu")
         info = protocol.CaseInfo(case_id, precision, "", False, None, 1)
-        return self._judge(info, found, lambda _: outcome, require_golden=True)
+        checked = self._judge(info, found, lambda _: outcome)
+        lines = [
+            re.sub(r"call t\.allow.*", 'add allow="empty" or allow="nonfinite"', line)
+            for line in checked.lines
+        ]
+        return dataclasses.replace(checked, lines=lines)
 
     def _judge(
         self,
         info: protocol.CaseInfo,
         found: dict[str, Any],
         obey: Callable[[protocol.Order], protocol.Outcome],
-        *,
-        require_golden: bool,
     ) -> Checked:
         try:
-            context = dataclasses.replace(self._context, gates=Gates(require_golden=require_golden))
-            cell = OneCase(context, info, found, obey).judged()
+            cell = OneCase(self._context, info, found, obey).judged()
             if not (cell.complete and cell.cases):
                 return Checked("unjudged", True, cell.reason.splitlines(), info.id)
+            # A stack that fails one of its own checks fails every case.
+            cell.cases = [case for case in cell.cases if self._context.gates.fail(case)][:1] or cell.cases[
+                -1:
+            ]
             return self._rehearsed(cell) if self._is_updating else self._concluded(cell)
         except GoldmatrixError as error:
             return Checked("unjudged", True, str(error).splitlines(), info.id)
 
     def _concluded(self, cell: CellResult) -> Checked:
         (case,) = cell.cases
-        checked = Checked(
-            case.verdict, cell.status == "failed", wording.findings(case), f"{case.id}  {cell.target}"
-        )
-        if case.verdict == "new" and not case.evidence:
-            checked.fails, checked.lines = (
-                True,
-                [f"It has no golden for {cell.target}, so nothing was compared."],
-            )
+        fails = cell.status == "failed" or case.verdict == "unproved"
+        checked = Checked(case.verdict, fails, wording.findings(case), f"{case.id}  {cell.target}")
         is_wrong = case.verdict == "error" or any(
             c.fault and c.against == "reference" for c in case.comparisons
         )
-        if checked.fails and case.produced and (case.verdict == "stale" or not is_wrong):
-            checked.cure = "--update-golden" + " --golden-reason WHY" * case.has_golden
+        if fails and case.produced and not case.produced.blank and (case.verdict == "stale" or not is_wrong):
+            checked.cure = "--update-golden --golden-reason WHY" if case.has_golden else "--update-golden"
         checked.has_wrong_numbers = any(c.fault for c in case.comparisons)
         checked.arrays = functools.partial(self._arrays, cell)
         return checked
@@ -182,10 +191,10 @@ class Bench:
         (case,), project = cell.cases, self._context.project
         if case.produced is None:
             return {}, {}
-        examiner = Examiner(project, self._context.locks, cell, self._folder / TENSORS_FOLDER)
-        entry = examiner.golden(case.id) or examiner.stored_reference(case.id, case.produced)
-        expected = entry.tensors if entry else case.produced.reference and case.produced.reference.digest
-        outputs, wanted = (examiner.load(what) if what else {} for what in (case.produced.digest, expected))
+        loader = EvidenceLoader(project, self._context.locks, cell, self._folder / TENSORS_FOLDER)
+        evidence = loader.evidence(case.id, case.produced)
+        expected = evidence.golden or evidence.stored or evidence.computed
+        outputs, wanted = evidence.outputs, expected.tensors if expected else {}
         first, second = (
             {n: t.values().reshape(t.data.shape) for n, t in side.items()} for side in (outputs, wanted)
         )

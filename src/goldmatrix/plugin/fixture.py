@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import pytest
@@ -25,12 +26,14 @@ class Golden:
         *,
         dtype: "torch.dtype | str | None" = None,
         device: "torch.device | str | None" = None,
+        allow: str | Iterable[str] = (),
     ) -> None:
         """Fail the test unless ``tensors`` agree with their golden for this architecture and precision.
 
         ``tensors`` is a tensor, an array or a number, or dicts, lists and tuples of them.
         ``name`` tells a test's checks apart; without it, their order does.
         ``dtype`` and ``device`` say where they were computed, if they have been cast or moved since.
+        ``allow`` says that a tensor is meant to be "empty", or to be "nonfinite" in every element.
         """
         __tracebackhide__ = True
         label = name or (str(self._names.count("") + 1) if "" in self._names else "")
@@ -39,7 +42,7 @@ class Golden:
                 f"{name!r} can't name this check. Give each its own, of letters, digits and '_.-'"
             )
         self._names.append(name)
-        outcome = self._ledger.bench.check(self._case_id(label), tensors, dtype, device)
+        outcome = self._ledger.bench.check(self._case_id(label), tensors, dtype, device, allow)
         self._item.stash.setdefault(CHECKS, []).append((outcome.word, outcome.cell))
         if outcome.fails:
             pytest.fail(outcome.message(self._item))

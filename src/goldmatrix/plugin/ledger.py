@@ -70,7 +70,7 @@ class Ledger:
     def bench(self) -> "Bench":
         from goldmatrix.plugin.bench import Bench
 
-        return Bench(self.request, self.folder, self.is_updating)
+        return Bench(self.request, self.folder, self.is_updating, bool(self._config.getoption("golden_dir")))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from goldmatrix.report.console import show, show_table
-from goldmatrix.report.wording import counted, tally
+from goldmatrix.report.wording import tally
+from goldmatrix.sentences import OWN_REFERENCE, counted, some
 
-Action = Literal["added", "accepted", "replaced", "unchanged", "skipped", "known", "refused"]
+Action = Literal["added", "accepted", "replaced", "dropped", "unchanged", "skipped", "known", "refused"]
 
-_MOST_LISTED = {"added": 10, "accepted": 10, "replaced": 100, "known": 10, "refused": 100}
+_MOST_LISTED = {"added": 10, "accepted": 10, "replaced": 100, "dropped": 100, "known": 10, "refused": 100}
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Change:
     case: str
     action: Action
     reason: str = ""
+    is_self_judged: bool = False  # the stack that gave its outputs gave its reference too
 
 
 def show_changes(changes: Sequence[Change]) -> None:
@@ -35,6 +37,8 @@ def show_changes(changes: Sequence[Change]) -> None:
                 show("\n".join(f"  {line}" for line in change.reason.splitlines()))
         if len(alike) > most:
             show(f"... and {counted(len(alike) - most, 'more case')} {action}")
+    if self_judged := [change.case for change in changes if change.is_self_judged]:
+        show(f"\nNote: {OWN_REFERENCE}\n  {some(self_judged)}")
     counts: dict[tuple[str, str], Counter[Action]] = {}
     for change in changes:
         counts.setdefault((change.cell, change.target), Counter())[change.action] += 1

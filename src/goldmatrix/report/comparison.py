@@ -7,8 +7,9 @@ from typing import Literal
 
 from goldmatrix.report.console import show, show_table
 from goldmatrix.report.kinds import kind_sentence
-from goldmatrix.report.wording import MOST_OUTPUTS, counted, fault, moves, some, tally
-from goldmatrix.results import CellResult, Comparison, Difference
+from goldmatrix.report.wording import moves, tally
+from goldmatrix.results import CaseResult, CellResult, Comparison, Difference
+from goldmatrix.sentences import MOST_OUTPUTS, counted, fault, some
 
 Agreement = Literal["identical", "close", "inconclusive", "different", "skipped", "not compared"]
 
@@ -25,12 +26,16 @@ class Pair:
     outputs: Sequence[tuple[Comparison, Difference]] = ()
 
     @classmethod
-    def of(cls, name: str, outputs: Sequence[tuple[Comparison, Difference]]) -> "Pair":
-        if any(comparison.fault for comparison, _ in outputs):
+    def of(cls, name: str, case: CaseResult) -> "Pair":
+        """``case`` is the verdict on one side, with the other side for what is expected."""
+        outputs = [(c, c.difference) for c in case.comparisons if c.difference]
+        if case.verdict in ("failed", "stale"):
             return cls(name, "different", outputs=outputs)
-        if any(comparison.inconclusive for comparison, _ in outputs):
+        if case.produced and case.produced.blank:
+            return cls(name, "inconclusive", "it is empty, or nothing but NaN and infinity", outputs)
+        if case.verdict in ("inconclusive", "unproved"):
             return cls(name, "inconclusive", "rounding is so large that agreement proves little", outputs)
-        return cls(name, "close", outputs=outputs)
+        return cls(name, "identical" if case.verdict == "identical" else "close", outputs=outputs)
 
 
 @dataclass

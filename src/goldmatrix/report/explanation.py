@@ -9,8 +9,9 @@ from goldmatrix.files import short_path
 from goldmatrix.protocol import Step, Trace
 from goldmatrix.report.console import show
 from goldmatrix.report.kinds import bits_left, kind_sentence
-from goldmatrix.report.wording import MOST_OUTPUTS, counted, heading, moves, some
+from goldmatrix.report.wording import heading, moves
 from goldmatrix.results import CaseResult, CellResult, Comparison, Difference
+from goldmatrix.sentences import MOST_OUTPUTS, counted, some
 
 
 @dataclass

@@ -60,7 +60,9 @@ def _tests(results: Results, cell: CellResult, run: str) -> list[_Test]:
         if results.gates.fail(case):
             tag, text = "error" if case.verdict == "error" else "failure", details(results, cell, case, run)
             tests.append(_Test(case.id, case.seconds, tag, case.verdict, "\n".join(text)))
-        elif case.verdict in ("skipped", "known", "inconclusive") or not case.evidence:
+        elif case.verdict == "unproved":
+            tests.append(_Test(case.id, case.seconds, "error", case.verdict, case.reason))
+        elif case.verdict in ("skipped", "known", "inconclusive"):
             tests.append(_Test(case.id, case.seconds, "skipped", case.verdict, case.reason))
         else:
             tests.append(_Test(case.id, case.seconds))

@@ -8,8 +8,9 @@ from typing import Literal, get_args
 
 from goldmatrix.report.console import show
 from goldmatrix.report.kinds import kind_sentence
-from goldmatrix.report.wording import counted, fault, moves, some, tally
+from goldmatrix.report.wording import moves, tally
 from goldmatrix.results import Comparison, Difference
+from goldmatrix.sentences import counted, fault, some
 
 Revision = Literal["replaced", "removed", "added", "accepted", "annotated"]
 

@@ -18,7 +18,14 @@ def overall(results: Results) -> str:
 def headline(results: Results) -> str:
     word = "INTERRUPTED" if results.interrupted else overall(results).replace("unrun", "incomplete").upper()
     statuses = sorted(Counter(cell.status for cell in results.cells).items())
-    return f"{word}: " + ", ".join(f"{counted(count, 'cell')} {name}" for name, count in statuses)
+    line = f"{word}: " + ", ".join(f"{counted(count, 'cell')} {name}" for name, count in statuses)
+    # A matrix names its hardware, but whoever validates a build may take the verdict for its GPU's.
+    judged = [cell for cell in results.cells if cell.cases]
+    if judged and all(
+        c.axes.get("build") == "installed" and c.fingerprint.get("device") == "cpu" for c in judged
+    ):
+        return f"{line}, and only the CPU was judged"
+    return line
 
 
 def cell_rows(results: Results) -> list[list[str]]:
@@ -64,7 +71,10 @@ def notes(results: Results) -> dict[str, list[str]]:
     for cell in results.cells:
         for note, subject in _notes(results, cell):
             subjects.setdefault(note, {})[subject] = None
-    return {note: list(named) for note, named in subjects.items()}
+    # Those that keep the run from passing come first, since a report shows only so many.
+    return {
+        note: list(subjects[note]) for note in sorted(subjects, key=lambda n: not n.startswith("Unproved"))
+    }
 
 
 def _notes(results: Results, cell: CellResult) -> Iterator[tuple[str, str]]:
@@ -72,7 +82,7 @@ def _notes(results: Results, cell: CellResult) -> Iterator[tuple[str, str]]:
     for case in cell.cases:
         if results.gates.fail(case):
             continue
-        if case.verdict in ("skipped", "inconclusive", "known"):
+        if case.verdict in ("skipped", "inconclusive", "known", "unproved"):
             yield f"{case.verdict.capitalize()}: {case.reason}", case.id
         else:
             yield from ((f"Note: {note}", case.id) for note in case.notes)

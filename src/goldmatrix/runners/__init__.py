@@ -3,7 +3,7 @@
 from goldmatrix.runners.gitlab import Pipeline
 from goldmatrix.runners.host import Host
 from goldmatrix.runners.local import LocalRunner
-from goldmatrix.runners.proof import contradictions, misplaced
+from goldmatrix.runners.proof import contradictions, faults_of_stack, misplaced
 from goldmatrix.runners.provisioner import Provisioner, stack_key
 from goldmatrix.runners.slurm import Queued, Slurm
 from goldmatrix.runners.supervisor import Foreman, Work, carry_out, share_out
@@ -19,6 +19,7 @@ __all__ = [
     "Work",
     "carry_out",
     "contradictions",
+    "faults_of_stack",
     "misplaced",
     "share_out",
     "stack_key",

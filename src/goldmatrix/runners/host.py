@@ -15,6 +15,9 @@ from goldmatrix.runtimes import usable_cores
 
 # The CPU flags that each of ATen's instruction sets needs.
 _FLAGS = {"avx2": {"avx2", "fma"}, "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "fma"}}
+_NO_TOOL, _NO_GPU = "nvidia-smi is not installed", "nvidia-smi lists no GPU"
+DEVICES = Path("/dev")
+_DEVICE_FILES = ("nvidia[0-9]*", "kfd")  # the second is ROCm's
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,14 @@ class Host:
     def about_gpus(self) -> str:
         return self._survey[1]
 
+    @property
+    def sign_of_gpu(self) -> str:
+        """What shows that there is a GPU here, even one that can't be used; empty if nothing does."""
+        if self.about_gpus not in (_NO_TOOL, _NO_GPU):
+            return self.about_gpus
+        files = sorted(path for pattern in _DEVICE_FILES for path in DEVICES.glob(pattern))
+        return f"{files[0]} exists" if files else ""
+
     def gpus_for(self, cell: Cell) -> list[Gpu]:
         return [gpu for gpu in self.gpus if cell.needs_gpu and names_gpu(cell.gpu_name, gpu.name)]
 
@@ -74,13 +85,13 @@ class Host:
             ]
             visible = _visible(present)
         except FileNotFoundError:
-            return [], "nvidia-smi is not installed"
+            return [], _NO_TOOL
         except subprocess.CalledProcessError as error:
             return [], f"nvidia-smi failed: {' '.join((error.stdout or error.stderr).split())[:200]}"
         except (OSError, subprocess.TimeoutExpired) as error:
             return [], f"nvidia-smi failed: {error}"
         if not visible:
-            return [], "CUDA_VISIBLE_DEVICES hides every GPU" if present else "nvidia-smi lists no GPU"
+            return [], "CUDA_VISIBLE_DEVICES hides every GPU" if present else _NO_GPU
         names = ", ".join(dict.fromkeys(gpu.name for gpu in visible))
         return visible, f"this machine has {names}, with driver {visible[0].driver}"
 

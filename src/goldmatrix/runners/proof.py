@@ -17,14 +17,30 @@ _REPORTED_PARTS = {"cuda": 2, "cudnn": 3, "nccl": 3}
 
 
 def contradictions(
-    cell: Cell, image: Image | None, found: Mapping[str, Any], arithmetic: Arithmetic, host_has_gpu: bool
+    cell: Cell, image: Image | None, found: Mapping[str, Any], arithmetic: Arithmetic, sign_of_gpu: str
 ) -> list[str]:
     return [
-        *_of_hardware(cell, found, host_has_gpu),
+        *_of_hardware(cell, found, sign_of_gpu),
         *_of_software(cell, image, found),
         *_of_libraries(cell, found),
         *_of_precision(found, arithmetic),
     ]
+
+
+def faults_of_stack(found: Mapping[str, Any], arithmetic: Arithmetic) -> dict[str, str]:
+    """What is wrong with the stack itself, whatever the cell asks for, by the name of each check."""
+    faults = {
+        operator: f"{operator} is wrong: in float32, a product with the identity is off by {error:.2g}"
+        for operator, error in found.get("probe_errors", {}).items()
+        if found["probe"][operator] < _fewest_bits(operator, arithmetic)
+    }
+    if cause := found.get("flushes_denormals"):
+        faults["denormals"] = (
+            f"this stack flushes denormal numbers to zero, {cause}. "
+            "A library that was linked with -ffast-math or -Ofast does that to the whole process, "
+            "and so does torch.set_flush_denormal"
+        )
+    return faults
 
 
 def misplaced(found: Mapping[str, Any], runtime: Runtime | None, prefix: Path | None) -> list[str]:
@@ -41,15 +57,18 @@ def misplaced(found: Mapping[str, Any], runtime: Runtime | None, prefix: Path | 
     return []
 
 
-def _of_hardware(cell: Cell, found: Mapping[str, Any], host_has_gpu: bool) -> Iterator[str]:
+def _of_hardware(cell: Cell, found: Mapping[str, Any], sign_of_gpu: str) -> Iterator[str]:
     if cell.needs_gpu and not names_gpu(cell.gpu_name, found["gpu"]):
         yield f"the GPU is {found['gpu']}, not {cell.gpu}"
     elif cell.gpu and found["architecture"] != cell.architecture:
         yield f"the {cell.gpu} is {found['architecture']}, not {cell.architecture}"
     if cell.cpu not in ("", "native", found["isa"]):
         yield f"torch runs its {found['isa']} kernels, not {cell.cpu}"
-    if not cell.gpu and not cell.cpu and found["device"] == "cpu" and found["cuda_built"] and host_has_gpu:
-        yield "this torch was built for CUDA, but can't use this machine's GPU (--cpu native judges the CPU)"
+    if found.get("gpu_fault") and sign_of_gpu:
+        yield (
+            f"this torch was built for a GPU, but can't use this machine's. {sign_of_gpu.rstrip('.')}. "
+            f"torch says: {found['gpu_fault'].rstrip('.')}. To judge only the CPU, add --cpu native"
+        )
     if cell.precision.startswith("tf32") and not Target(found["architecture"], cell.precision).has_tf32:
         yield f"{found['architecture']} has no TF32"
     if str(found["threads"]) != cell.threads:
@@ -87,12 +106,15 @@ def _agrees(wanted: str, found: str, parts: int) -> bool:
 
 
 def _of_precision(found: Mapping[str, Any], arithmetic: Arithmetic) -> Iterator[str]:
-    allowed = {"matmul": arithmetic.matmul_bits, "convolution": arithmetic.convolution_bits}
     for operator, bits in found["probe"].items():
-        # Truncating, where others round, costs one bit.
-        if bits < min(_FEWEST_FLOAT32_BITS, allowed[operator] - 1):
+        if bits < _fewest_bits(operator, arithmetic) and operator not in found.get("probe_errors", {}):
             suspects = [name for name in found["environment"] if "TF32" in name or "FPMATH" in name]
             yield (
                 f"float32 {operator} keeps {bits} significand bits, but {found['precision']} needs "
-                f"{allowed[operator]}{f' (is it {suspects[0]}?)' if suspects else ''}"
+                f"{getattr(arithmetic, f'{operator}_bits')}{f' (is it {suspects[0]}?)' if suspects else ''}"
             )
+
+
+def _fewest_bits(operator: str, arithmetic: Arithmetic) -> int:
+    allowed: int = getattr(arithmetic, f"{operator}_bits")
+    return min(_FEWEST_FLOAT32_BITS, allowed - 1)  # truncating, where others round, costs one bit

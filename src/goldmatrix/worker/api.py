@@ -148,6 +148,13 @@ def _values(label: str, given: object) -> tuple[Any, ...]:
     return values
 
 
+def allowed_blanks(kinds: str | Iterable[str]) -> set[str]:
+    chosen = {kinds} if isinstance(kinds, str) else set(kinds)
+    if unknown := chosen - {"empty", "nonfinite"}:
+        raise DefinitionError(f'what can be allowed is "empty" or "nonfinite", not {unknown.pop()!r}')
+    return chosen
+
+
 def skip(reason: str) -> NoReturn:
     """End the case as ``skipped``: this build or device can't run it."""
     raise Skipped(reason)

@@ -22,10 +22,20 @@ class Case(NamedTuple):
     source: str
     group: Group | None = None
 
+    @property
+    def has_formula(self) -> bool:
+        """Whether its reference is another function than the case itself."""
+        reference = self.definition.reference
+        return reference is not None and inspect.unwrap(reference) is not inspect.unwrap(
+            self.definition.function
+        )
+
     def info(self) -> CaseInfo:
         has_reference = self.definition.reference is not None
         gpus = self.group.ranks if self.group and self.group.backend in ("", "nccl") else 1
-        return CaseInfo(self.id, self.dtype, self.source, has_reference, self.definition.timeout, gpus)
+        return CaseInfo(
+            self.id, self.dtype, self.source, has_reference, self.definition.timeout, gpus, self.has_formula
+        )
 
 
 def load_suite(name: str, path: Path) -> list[Case]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from goldmatrix.tensors import FLOATS
-from goldmatrix.worker.api import DefinitionError
+from goldmatrix.worker.api import DefinitionError, allowed_blanks
 from goldmatrix.worker.outputs import capture, difference, dtype_name
 from goldmatrix.worker.stream import GENERATOR, Stream, rounded, seed_of
 
@@ -33,13 +33,16 @@ class Context:
         rank: int = 0,
         world_size: int = 1,
         jitter: Callable[[Array], Array] | None = None,
+        on_input: Callable[[torch.Tensor], None] | None = None,
     ) -> None:
         self.device = torch.device(device)
         self.nominal_dtype: torch.dtype = getattr(torch, dtype)
         self.dtype = torch.float64 if reference and dtype in FLOATS else self.nominal_dtype
         self.rank = rank
         self.world_size = world_size
-        self._is_reference, self._jitter = reference, jitter
+        self._is_reference, self._jitter, self._on_input = reference, jitter, on_input
+        self._allowed: set[str] = set()
+        self._has_float_inputs = self._has_ways = False
         self._figures: dict[str, float | str] = {}
         self._nominal = dtype
         self._stream = Stream(seed_of(case_id))
@@ -103,6 +106,10 @@ class Context:
         """Report a measurement that is not judged. Reports group the cells that give the same text."""
         self._figures[name] = value if isinstance(value, str) else float(value)
 
+    def allow(self, *kinds: str) -> None:
+        """Say that an output is meant to be "empty", or to be "nonfinite" in every element."""
+        self._allowed |= allowed_blanks(kinds)
+
     def alike(self, **ways: Any) -> dict[str, Any]:
         """Ways to compute one thing, each an output or a function that gives it. Return the result.
 
@@ -111,6 +118,7 @@ class Context:
         """
         if len(ways) < 2:
             raise DefinitionError("t.alike takes at least two ways, such as t.alike(alone=a, batched=b)")
+        self._has_ways = True
         first, *others = ways
         results = {first: ways[first]() if callable(ways[first]) else ways[first]}
         for name in others:
@@ -145,7 +153,11 @@ class Context:
             values = self._jitter(values) if self._jitter else values.astype(np.float64)
         source = torch.from_numpy(values)
         # The copy gets torch's alignment, on which the bits of some kernels depend.
-        return source.to(self.device, self.dtype if values.dtype.kind == "f" else source.dtype, copy=True)
+        placed = source.to(self.device, self.dtype if values.dtype.kind == "f" else source.dtype, copy=True)
+        self._has_float_inputs |= values.dtype.kind == "f"
+        if self._on_input:
+            self._on_input(placed)
+        return placed
 
     def _close(self) -> str:
         """Give modules their weights back, and return the digest of the inputs."""

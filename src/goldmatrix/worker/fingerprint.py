@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from goldmatrix.worker.libraries import libraries
-from goldmatrix.worker.probe import kept_bits
+from goldmatrix.worker.probe import probe
 from goldmatrix.worker.switches import HAS_DISPATCH_MODES, Switches
 
 # Variables that change results. Only these are recorded, since others may hold secrets.
@@ -35,9 +35,11 @@ def survey(device: str, switches: Switches) -> dict[str, Any]:
     """The fingerprint of a cell, with its switches set."""
     switches.reset(0)
     with switches.hardware():
-        probe = kept_bits(device)  # first, so that the libraries are loaded when they are named
+        bits, errors = probe(device)  # first, so that the libraries are loaded when they are named
     return {
-        "probe": probe,
+        "probe": bits,
+        "probe_errors": errors,
+        "flushes_denormals": switches.denormals.cause,
         **fingerprint(device),
         **({"architecture": switches.emulated} if switches.emulated else {}),
         "precision": switches.precision,
@@ -71,6 +73,15 @@ def fingerprint(device: str) -> dict[str, Any]:
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
     return {**found, **_gpu()} if device == "cuda" else found
+
+
+def gpu_fault() -> str:
+    """Why this torch can use no GPU, in the driver's words; empty if it can."""
+    try:
+        torch.cuda.init()  # raises the real cause, where is_available() only says no
+    except (AssertionError, RuntimeError) as error:
+        return " ".join(str(error).split())[:600]
+    return ""
 
 
 def _blas(build: str) -> str:

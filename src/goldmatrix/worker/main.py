@@ -50,7 +50,7 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
 
     from goldmatrix.worker.collect import load_suite
     from goldmatrix.worker.execute import Executor, describe
-    from goldmatrix.worker.fingerprint import survey
+    from goldmatrix.worker.fingerprint import gpu_fault, survey
     from goldmatrix.worker.ranks import Ranks
     from goldmatrix.worker.switches import HAS_DISPATCH_MODES, Switches
 
@@ -64,6 +64,8 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
         return log(Refused(f"emulation needs torch 2.0 or later, and this is {torch.__version__}", False))
     switches = Switches(device, job.precision, job.threads, job.emulated)
     found = survey(device, switches)
+    if job.device == "best" and device == "cpu" and (torch.version.cuda or torch.version.hip):
+        found["gpu_fault"] = gpu_fault() or "it finds no GPU"
 
     sys.path[1:1] = job.pythonpath
     sys.dont_write_bytecode = True
@@ -77,6 +79,8 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             return log(Refused(describe(error), True))
+        switches.denormals.note(f"once the suite {name} is imported")
+    found["flushes_denormals"] = switches.denormals.cause
     log(Ready(found, [case.info()._asdict() for case in cases.values()], unloadable))
 
     executor = Executor(device, switches, Path(job.tensors))
@@ -93,14 +97,10 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
 
 
 def _gpu_obstacle() -> str:
-    import torch
+    from goldmatrix.worker.fingerprint import gpu_fault, lacking_kernels
 
-    from goldmatrix.worker.fingerprint import lacking_kernels
-
-    try:
-        torch.cuda.init()  # raises the real cause, where is_available() only says no
-    except (AssertionError, RuntimeError) as error:
-        return f"this cell needs a GPU, but its torch can use none: {' '.join(str(error).split())[:600]}"
+    if fault := gpu_fault():
+        return f"this cell needs a GPU, but its torch can use none: {fault}"
     return lacking_kernels()
 
 

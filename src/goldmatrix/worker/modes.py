@@ -1,4 +1,4 @@
-"""The dispatch modes under which references run. Only torch 2.0 and later can import this."""
+"""What the dispatch modes that watch a case share. Only torch 2.0 and later can import this."""
 
 from __future__ import annotations
 
@@ -7,20 +7,23 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError
 from goldmatrix.worker.operators import is_view, name_of, written_arguments
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# Not the in-place ones that initialise a module, whose values t.module() replaces.
-_DRAWS = ("rand", "rand_like", "randn", "randn_like", "bernoulli", "native_dropout")
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, (list, tuple)):
         for item in value:
             yield from tensors_in(item)
-    elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+    elif isinstance(value, torch.Tensor) and has_memory(value):
         yield value
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Of the usual kind. Forward-mode AD passes zeros that have none, and touching them ends the process."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return is_dense and not tensor._is_zerotensor()
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: object) -> object:
@@ -79,47 +82,8 @@ class OperatorMode(TorchDispatchMode):
         return False  # skipping it means importing it, which takes seconds
 
 
-class ReferenceMode(OperatorMode):
-    """Takes each operator's values from contiguous inputs, since layout bugs are wrong in float64 too."""
-
-    def on_call(self, call: Call) -> Any:
-        result = call.run()
-        if name_of(call.operator) in _DRAWS and any(t.dtype == torch.float64 for t in tensors_in(result)):
-            raise DefinitionError(f"it draws from torch's generator. {UNPORTABLE_DRAWS}")
-        plain = all(map(_has_plain_strides, tensors_in(list(call.read.values()))))
-        if plain or call.written or torch.Tag.nondeterministic_seeded in call.operator.tags:
-            return result
-        if call.operator.namespace != "aten":
-            return result
-        # The first result stays, because the case may rely on its layout.
-        again = call.run({name: map_tensors(_plain_copy, value) for name, value in call.read.items()})
-        for kept, right in zip(tensors_in(result), tensors_in(again)):
-            if 0 not in kept.stride() and not _shares_memory(kept, call):
-                kept.copy_(right)
-        return result
-
-
 def _expanded_distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """What cdist does inside one operator. Near zero, its cancellation is all of the error."""
     squares = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2)
     left, right = (m.reshape(-1, *m.shape[-2:]) for m in (a, b.transpose(-1, -2)))
     return (squares - 2 * torch.bmm(left, right).view(squares.shape)).abs().sqrt()
-
-
-def _has_plain_strides(tensor: torch.Tensor) -> bool:
-    # Not is_contiguous(), which ignores the stride of a dimension of size one. Kernels don't.
-    expected = 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
-        if stride != expected:
-            return False
-        expected *= max(size, 1)
-    return True
-
-
-def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
-
-
-def _shares_memory(result: torch.Tensor, call: Call) -> bool:
-    address = result.untyped_storage().data_ptr()
-    return any(t.untyped_storage().data_ptr() == address for t in tensors_in(list(call.read.values())))

@@ -229,7 +229,8 @@ class Noise(OperatorMode):
             step = 2 * form.smallest_normal * form.roundoff / self._random.uniform(0.7, 1.4)
             underflow = (values / step).round() * step - values
             noise = torch.where(values.abs() < form.smallest_normal, underflow, noise)
-        if spare_exact:
+        # A cast result looks exact by chance once in 16 times, and a few elements can't make up for that.
+        if spare_exact and not (cast and values.numel() < 16):
             noise = noise * (_with_bits(values, form.bits - 4 * cast) != values)
         self._add(parts, noise)
 

@@ -169,7 +169,8 @@ def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
     """How often a sum may meet one term, as its ``factors`` largest operands are constant along a side."""
     operands = [v for v in arguments.values() if isinstance(v, torch.Tensor) and v.is_floating_point()]
     operands = sorted(
-        (x for x in operands if x.layout == torch.strided and not x.is_nested), key=torch.Tensor.numel
+        (x for x in operands if x.layout == torch.strided and not (x.is_nested or x.is_meta)),
+        key=torch.Tensor.numel,
     )
     dims = arguments.get("dim")
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 import numpy as np
 import torch
 
-from goldmatrix import tensors
 from goldmatrix.tensors import DTYPES, Tensor
 from goldmatrix.worker.api import DefinitionError
 
@@ -89,15 +86,3 @@ def difference(first: Tensors, second: Tensors) -> tuple[float, float]:
             norms = [float(np.linalg.norm(values / unit)) for values in (a - b, a, b)]
             relative = max(relative, norms[0] / max(norms[1:]))
     return largest, relative
-
-
-def save(folder: Path, outputs: Tensors) -> str:
-    """In place, since a rename costs as much as a small case.
-
-    Whoever else writes that name writes the same bytes, and so mends what a killed worker left.
-    """
-    digest = tensors.digest(outputs)
-    descriptor = os.open(tensors.path_in(folder, digest), os.O_WRONLY | os.O_CREAT, 0o666)
-    with os.fdopen(descriptor, "wb", buffering=1 << 16) as file:
-        tensors.write(file, outputs)
-    return digest

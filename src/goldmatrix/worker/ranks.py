@@ -23,7 +23,6 @@ from goldmatrix.protocol import Job, Order, Outcome, suite_of
 from goldmatrix.worker.api import Group
 from goldmatrix.worker.collect import Case, load_suite
 from goldmatrix.worker.execute import Executor
-from goldmatrix.worker.outputs import save
 from goldmatrix.worker.switches import Switches
 
 # How long the other ranks get to report, once one has failed. They may be waiting for it for ever.
@@ -144,12 +143,14 @@ class Ranks:
                     merged[name.replace("/", f"/rank{rank}.", 1) if is_envelope else f"rank{rank}.{name}"] = (
                         tensor
                     )
-            return save(Path(self._job.tensors), merged)
+            return tensors.save(Path(self._job.tensors), merged)
 
         keys = [key for key in outcomes[0].envelopes if all(key in outcome.envelopes for outcome in outcomes)]
         return dataclasses.replace(
             outcomes[0],
             seconds=seconds,
+            blank=[f"rank{rank}.{name}" for rank, outcome in enumerate(outcomes) for name in outcome.blank],
+            left_gpu_idle=all(outcome.left_gpu_idle for outcome in outcomes),
             digest=merge([outcome.digest for outcome in outcomes], is_envelope=False),
             envelopes={key: merge([o.envelopes[key] for o in outcomes], is_envelope=True) for key in keys},
         )
@@ -182,4 +183,5 @@ def _serve(job: Job, group: Group, rank: int, meeting: str, pipe: Any) -> None:
         if order.case not in cases:
             suite = suite_of(order.case)
             cases.update({case.id: case for case in load_suite(suite, Path(job.suites[suite]))})
+            switches.denormals.note(f"once the suite {suite} is imported")
         pipe.send(executor.obey(order, cases[order.case]))

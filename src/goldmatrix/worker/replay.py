@@ -1,7 +1,8 @@
 """The second look at a case that jumps: float64 again, with the decisions that the judged run made.
 
-Beside an envelope that is free of jumps, it gives ``shift/<output>``, how far those decisions move the
-reference, and ``flips``, how many of them differ from float64's: the accepted ones and the refused ones.
+It gives ``shift/<output>``, how far those decisions move the reference; ``flips``, how many of them differ
+from float64's, the accepted ones and the refused ones; and the ``reach`` that it was given. It gives no
+limit, since today's code must not set its own.
 """
 
 from __future__ import annotations
@@ -14,33 +15,35 @@ import torch
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.tensors import FLOATS, Tensor
 from goldmatrix.worker.api import Skipped
-from goldmatrix.worker.envelope import envelopes, noiseless
+from goldmatrix.worker.envelope import NoisyRuns, noiseless
 from goldmatrix.worker.jumps import Jumps
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Tensors
     from goldmatrix.worker.envelope import Evaluate
 
-# Standard deviations of its own rounding by which a value may miss a tie, and still flip.
-_DEVIATIONS = 10
 
-
-def replayed(evaluate: Evaluate, dtype: str, arithmetic: Arithmetic, recorded: Tensors) -> Tensors:
+def replayed(
+    evaluate: Evaluate, dtype: str, arithmetic: Arithmetic, recorded: Tensors, reach: Sequence[float]
+) -> Tensors:
     decisions = [torch.from_numpy(recorded[str(site)].data.copy()) for site in range(len(recorded))]
     natural = Jumps()
-    plain = noiseless(evaluate, dtype, natural)
+    plain = moved = noiseless(evaluate, dtype, natural)
     if [(d.dtype, d.shape) for d in decisions] != [(d.dtype, d.shape) for d in natural.decisions]:
         raise Skipped("it calls other operators in float64")
 
-    jumps = Jumps(decisions)
-    envelope = envelopes(evaluate, dtype, [arithmetic], jumps=jumps)[arithmetic.key]
-    honest = jumps.honest(_DEVIATIONS)
-    flips = [_differences(honest, jumps.decisions), _differences(honest, decisions)]
-    if flips[1]:
-        envelope = envelopes(evaluate, dtype, [arithmetic], jumps=Jumps(honest))[arithmetic.key]
-    moved = noiseless(evaluate, dtype, Jumps(honest))
-    shifts = {f"shift/{name}": _shift(plain[name], moved[name]) for name in plain}
-    return {**envelope, **shifts, "flips": Tensor.from_values(np.array(flips), "int64")}
+    flips = [0, 0]
+    if _differences(decisions, natural.decisions):
+        jumps = Jumps(decisions, is_measured=True)
+        NoisyRuns(evaluate, dtype, jumps).measure(arithmetic)
+        honest = jumps.honest(reach)
+        flips = [_differences(honest, jumps.decisions), _differences(honest, decisions)]
+        moved = noiseless(evaluate, dtype, Jumps(honest))
+    return {
+        **{f"shift/{name}": _shift(plain[name], moved[name]) for name in plain},
+        "flips": Tensor.from_values(np.array(flips), "int64"),
+        "reach": Tensor.from_values(np.array(reach), "float64"),
+    }
 
 
 def _differences(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> int:

@@ -10,6 +10,8 @@ from typing import Any, ContextManager, Iterable, Literal
 import numpy as np
 import torch
 
+from goldmatrix.worker.denormals import Denormals
+
 Switch = Literal["matmul", "conv", "rnn"]
 
 # Earlier dispatch modes are missing or too different.
@@ -102,7 +104,7 @@ class Switches:
         has_tf32, self.has_bfloat16 = _features(device, emulated)
         if precision == "default":
             precision = precision_in_force() if has_tf32 else "strict"
-        self.precision = precision
+        self.precision, self.denormals = precision, Denormals()
         self._attributes = [
             (_find(path.rpartition(".")[0]), path.rpartition(".")[2], _find(path))
             for path in _present(_ATTRIBUTES)
@@ -114,7 +116,8 @@ class Switches:
         ]
         torch.set_num_threads(threads)
 
-    def reset(self, seed: int) -> None:
+    def reset(self, seed: int, *, keep_denormals: bool = False) -> None:
+        self.denormals.reset(keep=keep_denormals)
         with _unfrozen():
             self._reset_switches()
         seed %= 2**32
@@ -136,7 +139,6 @@ class Switches:
         # These two exist in every release. Setting the newer switches instead makes reading them raise.
         torch.backends.cuda.matmul.allow_tf32 = self.precision == "tf32"
         torch.backends.cudnn.allow_tf32 = self.precision != "strict"
-        torch.set_flush_denormal(False)
         if "torch.utils._device" in sys.modules and hasattr(torch, "set_default_device"):
             torch.set_default_device(None)
         if torch.get_num_threads() != self._threads:

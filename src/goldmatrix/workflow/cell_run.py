@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import shutil
 import threading
 import time
@@ -13,10 +14,12 @@ from typing import Any
 
 from goldmatrix.cell import LIBRARIES, Target, numbers
 from goldmatrix.errors import UnavailableError, UsageError
+from goldmatrix.judge import Ending, second_look_reach, verdict
 from goldmatrix.protocol import CaseInfo, Order, Outcome, Ready, suite_of
 from goldmatrix.report import CellProgress, wording
 from goldmatrix.results import (
     CELLS_FOLDER,
+    STACK_SUITE,
     TENSORS_FOLDER,
     CaseResult,
     CellResult,
@@ -25,11 +28,10 @@ from goldmatrix.results import (
     SecondLook,
     Unjudged,
 )
-from goldmatrix.runners import Foreman, carry_out, contradictions, misplaced
+from goldmatrix.runners import Foreman, carry_out, contradictions, faults_of_stack, misplaced
 from goldmatrix.runtimes import Runtime, Say, short_digest
 from goldmatrix.store import Locks
-from goldmatrix.workflow.evidence import Examiner
-from goldmatrix.workflow.excuses import Excuses
+from goldmatrix.workflow.evidence import EvidenceLoader
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.references import References
 from goldmatrix.workflow.request import Request
@@ -37,6 +39,9 @@ from goldmatrix.workflow.second_look import look_again
 from goldmatrix.workflow.selection import Assignment
 
 _EMULATION_SLOWDOWN = 30
+# Slurm kills a job 30 s after SIGTERM, and the results must be written by then.
+_SECONDS_TO_JUDGE_WHEN_STOPPED = 5
+_IDLE_GPU = "its work never touched the GPU, so it says nothing about it. Compute on t.device"
 
 
 @dataclass
@@ -64,8 +69,9 @@ class CellRun:
         self._outcomes: dict[str, Outcome] = {}
         self._produced: dict[str, Produced] = {}
         self._verdicts: dict[str, CaseResult | Unjudged] = {}
+        self._reaches: dict[str, list[float]] = {}  # of the cases that wait for a second look
         self._problems: list[str] = []
-        self._examiner: Examiner | None = None
+        self._loader: EvidenceLoader | None = None
         self._runtime: Runtime | None = None
         self._looked_again = False
 
@@ -100,7 +106,7 @@ class CellRun:
         except KeyboardInterrupt:
             self._problems.append("the run was interrupted")
             self._project.archive.offline = "the run ended before its golden was downloaded"
-            self._judge()
+            self._judge(time.monotonic() + _SECONDS_TO_JUDGE_WHEN_STOPPED)
             raise
         except UsageError as error:
             self._problems.append(str(error))
@@ -112,6 +118,8 @@ class CellRun:
     def _execute(self, runtime: Runtime) -> None:
         def record(outcome: Outcome) -> None:
             info = self._cases[outcome.case]
+            if outcome.status == "ok" and outcome.left_gpu_idle:
+                outcome = dataclasses.replace(outcome, status="skipped", message=_IDLE_GPU)
             if outcome.status == "ok":
                 self._produced[info.id] = Produced(
                     digest=outcome.digest,
@@ -119,7 +127,9 @@ class CellRun:
                     source=info.source,
                     dtype=info.dtype,
                     has_reference=info.has_reference,
+                    has_formula=info.has_formula,
                     invariants=outcome.invariants,
+                    blank=list(outcome.blank),
                 )
             self._outcomes[info.id] = outcome
             self._judge_if_settled(outcome)
@@ -137,10 +147,15 @@ class CellRun:
 
     def _judge_if_settled(self, outcome: Outcome) -> None:
         """Now, while the worker is busy and this process is not. An update may need a reference even so."""
-        produced, examiner = self._produced.get(outcome.case), self._examiner
+        produced, loader = self._produced.get(outcome.case), self._loader
         is_run = self._context.references.recording is None
-        if is_run and produced and examiner and examiner.is_settled(outcome.case, produced):
-            self._verdicts[outcome.case] = self._verdict(examiner, outcome)
+        if (
+            is_run
+            and produced
+            and loader
+            and (evidence := loader.evidence(outcome.case, produced)).is_settled
+        ):
+            self._verdicts[outcome.case] = _measured(verdict(evidence), outcome)
 
     def _spread_out(self) -> list[CaseInfo]:
         """The cases that need several GPUs, and can have them. The others keep only one busy."""
@@ -160,8 +175,8 @@ class CellRun:
         return self._project.local.reference_supervisors(self._cell, runtime, suites, folder, name, seconds)
 
     def _choose_cases(self, ready: Ready) -> list[Order]:
-        self._accept(ready.fingerprint)
         request, cases = self._context.request, [CaseInfo(**fields) for fields in ready.cases]
+        loader = self._accept(ready.fingerprint, [case.id for case in cases])
         self._problems += [
             f"this stack can't load the suite {name}: {why}" for name, why in ready.unloadable.items()
         ]
@@ -177,6 +192,20 @@ class CellRun:
             self._result.selection = short_digest(
                 sorted((c.id, c.source) for c in cases if whole.wants_case(c.id))
             )
+        endings = {
+            f"{STACK_SUITE}::{name}": Ending("invariant", fault)
+            for name, fault in faults_of_stack(ready.fingerprint, loader.arithmetic).items()
+        }
+        if not request.keyword:
+            declared = {case.id for case in cases}
+            recorded = (
+                i
+                for suite in self._context.suites
+                if suite not in ready.unloadable
+                for i in loader.recorded_ids(suite)
+            )
+            endings |= {i: Ending("gone") for i in recorded if i not in declared and request.wants_case(i)}
+        self._verdicts |= {i: verdict(loader.evidence(i, ending)) for i, ending in endings.items()}
         later = set(self._spread_out())
         return [Order(case.id, self._time_limit(case)) for case in self._cases.values() if case not in later]
 
@@ -189,15 +218,16 @@ class CellRun:
     def _prove(self, found: dict[str, Any]) -> Target:
         target = Target(found["architecture"], found["precision"], self._cell.emulated)
         arithmetic, image = self._project.policy.arithmetic_of(target), self._result.image
-        wrong = contradictions(self._cell, image, found, arithmetic, self._is_on_gpu_node())
+        wrong = contradictions(self._cell, image, found, arithmetic, self._unused_gpu())
         if wrong := wrong + misplaced(found, self._runtime, self._context.request.prefix):
             raise UnavailableError(f"the stack is not what this cell asks for: {'; '.join(wrong)}")
         return target
 
-    def _is_on_gpu_node(self) -> bool:
-        return not (self._cell.cpu or self._cell.emulated) and bool(self._project.local.host.gpus)
+    def _unused_gpu(self) -> str:
+        """What shows that this machine has a GPU, unless the cell asks for the CPU."""
+        return "" if self._cell.cpu or self._cell.emulated else self._project.local.host.sign_of_gpu
 
-    def _accept(self, found: dict[str, Any]) -> None:
+    def _accept(self, found: dict[str, Any], case_ids: Sequence[str]) -> EvidenceLoader:
         result = self._result
         for axis, library in found.get("libraries", {}).items():
             library["asked"] = getattr(self._cell, axis)
@@ -208,89 +238,97 @@ class CellRun:
             release = {"torch": ".".join(map(str, numbers(found["torch"])))}
             libraries = {axis: found[axis] for axis in LIBRARIES if found.get(axis)}
             result.axes = hardware | release | libraries | result.axes
-            if self._is_on_gpu_node() and found["device"] == "cpu":
-                result.notes.append("This torch was built without CUDA, so the GPU was not tested.")
-            elif found["cuda_built"] and found["device"] == "cpu" and not self._cell.emulated:
-                result.notes.append("This torch was built for CUDA, but only its CPU kernels were tested.")
-        self._examiner = Examiner(
-            self._project, self._context.locks, result, self._context.folder / TENSORS_FOLDER
-        )
-        self._excuses = Excuses(self._project.known_issues, result)
+            if found["device"] == "cpu" and self._unused_gpu():
+                result.notes.append("This torch was built for no GPU, so this machine's was not tested.")
+        folder = self._context.folder / TENSORS_FOLDER
+        self._loader = EvidenceLoader(self._project, self._context.locks, result, folder, case_ids)
+        return self._loader
 
     def _compute_references(self, runtime: Runtime) -> None:
-        assert self._examiner is not None
+        assert self._loader is not None
         workers = functools.partial(self._on_cpu, runtime, "references")
         with self._context.turn:
+            self._prefetch(self._loader, self._waiting())
             self._context.references.supply(
-                self._produced, self._examiner, runtime.name, workers, self._progress
+                self._produced, self._loader, runtime.name, workers, self._progress
             )
 
-    def _judge(self) -> None:
-        if self._examiner:
-            with self._context.turn:
-                self._judge_waiting(self._examiner)
+    def _waiting(self) -> list[str]:
+        return [case_id for case_id in self._outcomes if case_id not in self._verdicts]
 
-    def _judge_waiting(self, examiner: Examiner) -> None:
-        waiting = [case_id for case_id in self._outcomes if case_id not in self._verdicts]
-        downloads = (examiner.downloads(c, self._produced[c]) for c in waiting if c in self._produced)
+    def _prefetch(self, loader: EvidenceLoader, case_ids: Iterable[str]) -> None:
+        downloads = (loader.downloads(c, self._produced[c]) for c in case_ids if c in self._produced)
         self._project.archive.prefetch(stored for needed in downloads for stored in needed)
-        for case_id in waiting:
-            try:
-                self._verdicts[case_id] = self._verdict(examiner, self._outcomes[case_id])
-            except UnavailableError as error:
-                self._verdicts[case_id] = Unjudged(id=case_id, reason=str(error))
-                self._problems.append(str(error))
-            self._progress.advance("verdicts", len(self._verdicts), len(self._outcomes))
 
-    def _doubtful(self, examiner: Examiner) -> dict[str, CaseResult]:
-        verdicts = self._verdicts.items()
-        return {i: v for i, v in verdicts if isinstance(v, CaseResult) and examiner.wants_second_look(v)}
+    def _judge(self, deadline: float = math.inf) -> None:
+        if self._loader is None:
+            return
+        with self._context.turn:
+            for case_id in self._waiting():
+                if time.monotonic() > deadline:
+                    return
+                try:
+                    self._verdicts[case_id] = self._verdict(self._loader, self._outcomes[case_id])
+                except UnavailableError as error:
+                    self._verdicts[case_id] = Unjudged(id=case_id, reason=str(error))
+                    self._problems.append(str(error))
+                self._progress.advance("verdicts", len(self._verdicts), len(self._outcomes))
+
+    def _verdict(self, loader: EvidenceLoader, outcome: Outcome) -> CaseResult | Unjudged:
+        produced, references = self._produced.get(outcome.case), self._context.references
+        if produced and references.is_owed(outcome.case, produced, loader):
+            return Unjudged(id=outcome.case, reason="the run ended before its reference was computed")
+        evidence = loader.evidence(outcome.case, produced or Ending(outcome.status, outcome.message))
+        result = verdict(evidence)
+        if produced and produced.second_look is None:
+            # An update that replaces the stored reference holds the outputs to today's alone.
+            is_replaced = references.recording is not None and (references.renew or result.verdict == "stale")
+            decisive = evidence.without_records() if is_replaced and evidence.computed else evidence
+            if reach := second_look_reach(decisive, result if decisive is evidence else verdict(decisive)):
+                self._reaches[outcome.case] = reach
+        return _measured(result, outcome)
 
     def _look_again(self, runtime: Runtime) -> None:
-        examiner = self._examiner
-        assert examiner is not None
-        if not (first := self._doubtful(examiner)):
+        assert self._loader is not None
+        if not self._reaches:
             return
-        looks: Mapping[str, SecondLook | str] = dict.fromkeys(first, "it needs torch 2.0 or later")
-        if examiner.has_dispatch_modes:
-            self._progress.say(f"replaying the jumps of {wording.counted(len(first), 'case')} in float64")
+        looks: Mapping[str, SecondLook | str] = dict.fromkeys(self._reaches, "it needs torch 2.0 or later")
+        if self._loader.has_dispatch_modes:
+            self._progress.say(f"replaying the jumps of {wording.counted(len(looks), 'case')} in float64")
             looks = look_again(
-                {case_id: self._time_limit(self._cases[case_id]) for case_id in first},
-                examiner.arithmetic,
+                {case_id: self._time_limit(self._cases[case_id]) for case_id in looks},
+                self._reaches,
+                self._loader.arithmetic,
                 self._in_cell(runtime, "decisions"),
-                self._on_cpu(runtime, "replays", first),
+                self._on_cpu(runtime, "replays", looks),
                 self._project.local.worker.reference_timeout,
             )
         for case_id, look in looks.items():
-            if isinstance(look, SecondLook) and examiner.speaks_for(case_id, self._produced[case_id], look):
+            if isinstance(look, SecondLook):
                 self._produced[case_id].second_look = look
                 del self._verdicts[case_id]
-            else:
-                why = look if isinstance(look, str) else "a rerun made other decisions"
-                first[case_id].notes.append(f"Its outputs jump, and got no second look: {why}.")
-
-    def _verdict(self, examiner: Examiner, outcome: Outcome) -> CaseResult | Unjudged:
-        produced = self._produced.get(outcome.case)
-        if produced and self._context.references.is_owed(outcome.case, produced, examiner):
-            return Unjudged(id=outcome.case, reason="the run ended before its reference was computed")
-        case = examiner.examine(outcome.case, produced) if produced else examiner.without_outputs(outcome)
-        case.seconds, case.figures = outcome.seconds, outcome.figures
-        return case
+            elif isinstance(first := self._verdicts[case_id], CaseResult):
+                first.notes.append(f"Its outputs jump, and got no second look: {look}.")
+        self._reaches.clear()
 
     def _conclude(self) -> None:
         result, request = self._result, self._context.request
-        if self._examiner and not self._looked_again:
-            for case_id in self._doubtful(self._examiner):
-                self._verdicts[case_id] = Unjudged(id=case_id, reason="the run ended before its second look")
-        verdicts = [self._verdicts.get(c) or Unjudged(id=c, reason="it was not run") for c in self._cases]
-        result.cases = [verdict for verdict in verdicts if isinstance(verdict, CaseResult)]
-        result.unjudged = [verdict for verdict in verdicts if isinstance(verdict, Unjudged)]
+        for case_id in self._reaches:
+            self._verdicts[case_id] = Unjudged(id=case_id, reason="the run ended before its second look")
+        verdicts = [found for case_id, found in self._verdicts.items() if case_id not in self._cases]
+        for case_id in self._cases:
+            reason = "the run ended before it was judged" if case_id in self._outcomes else "it was not run"
+            verdicts.append(self._verdicts.get(case_id) or Unjudged(id=case_id, reason=reason))
+        result.cases = [found for found in verdicts if isinstance(found, CaseResult)]
+        result.unjudged = [found for found in verdicts if isinstance(found, Unjudged)]
         result.complete = self._looked_again and not result.unjudged and not self._problems
         result.reason = "\n  ".join(list(dict.fromkeys(self._problems))[:3])
-        if self._examiner:
-            for case in result.cases:
-                self._excuses.apply(case)
-            if not request.is_part:  # an entry's other cases may fail in another job
-                whole = [] if request.keyword or not result.complete else list(self._context.suites)
-                result.notes += self._excuses.unneeded(whole)
+        if self._loader and not request.is_part:  # an entry's other cases may fail in another job
+            whole = [] if request.keyword or not result.complete else list(self._context.suites)
+            result.notes += self._loader.setting.issues.unneeded(result.cases, whole)
         result.conclude(self._context.gates)
+
+
+def _measured(result: CaseResult, outcome: Outcome) -> CaseResult:
+    result.seconds, result.figures = outcome.seconds, outcome.figures
+    return result

@@ -1,6 +1,7 @@
 """Sets two tensor files against each other. They come with no envelope, so a fixed rule judges them."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from goldmatrix import tensors
 from goldmatrix.cell import EFFECTIVE_PRECISIONS, Target
 from goldmatrix.errors import UsageError
-from goldmatrix.judge import Judge, Override
+from goldmatrix.judge import Evidence, Expected, ExpectedGolden, Override, Setting, verdict
 from goldmatrix.report import Pair
+from goldmatrix.results import Produced
 from goldmatrix.tensors import DTYPES, FLOATS, Tensor
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
@@ -55,16 +57,27 @@ def compare_files(request: Request) -> list[Pair]:
             raise UsageError("--rtol and --atol take finite numbers.")
         rule = Override(rtol=request.rtol or 0, atol=request.atol or 0)
         policy = policy.model_copy(update={"overrides": (rule,)})
-    target = Target("sm80", precision)
+    setting = Setting(policy, Target("sm80", precision))
 
     def pair(name: str) -> Pair:
         a, b = ({name: side[name]} if name in side else {} for side in (first, second))
-        if a and b and tensors.digest(a) == tensors.digest(b):
-            return Pair(name, "identical")
         floats = [side[name].dtype for side in (a, b) if side and side[name].dtype in FLOATS]
-        judge = Judge(policy, target, "", min(floats, key=FLOATS.__getitem__, default="float64"), {})
+        dtype = min(floats, key=FLOATS.__getitem__, default="float64")
+        run = Produced(
+            digest=tensors.digest(b),
+            inputs="",
+            source="",
+            dtype=dtype,
+            has_reference=False,
+            blank=tensors.blank(b),
+        )
+        evidence = Evidence(setting=setting, case_id="", run=run, outputs=b)
+        if tensors.digest(a) == run.digest:
+            return Pair.of(
+                name, verdict(replace(evidence, golden=ExpectedGolden(tensors=a, digest=run.digest)))
+            )
         # As a reference, A may have another dtype.
-        return Pair.of(name, judge.differences(b, a, "reference"))
+        return Pair.of(name, verdict(replace(evidence, stored=Expected(tensors=a)), thorough=True))
 
     return list(map(pair, names))
 

@@ -3,20 +3,25 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from goldmatrix.errors import UsageError
+from goldmatrix.judge import CellIssues, Evidence, ExpectedGolden, Look, Setting, envelope_of, growth, verdict
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.report import CellPair, Pair, wording
 from goldmatrix.results import TENSORS_FOLDER, CaseResult, CellResult, Produced
 from goldmatrix.store import Locks
 from goldmatrix.tensors import Tensor
 from goldmatrix.workflow import run_folder
-from goldmatrix.workflow.evidence import Examiner
+from goldmatrix.workflow.evidence import EvidenceLoader
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.stacks import changes, stack_of
+
+if TYPE_CHECKING:
+    from goldmatrix.tensors import Tensors
 
 
 def compare_runs(a: Path, b: Path, request: Request) -> tuple[list[CellPair], list[str]]:
@@ -41,15 +46,13 @@ def compare_runs(a: Path, b: Path, request: Request) -> tuple[list[CellPair], li
     for cells in pairs:
         pair = CellPair(*cells)
         if all(cell.target for cell in cells):
-            examiners = [
-                Examiner(project, locks, cell, folder / TENSORS_FOLDER)
+            loaders = [
+                EvidenceLoader(project, locks, cell, folder / TENSORS_FOLDER)
                 for cell, (_, folder) in zip(cells, runs, strict=True)
             ]
             pair.changes = changes(*(stack_of(cell.fingerprint, whole=True) for cell in cells))
             cases = [{case.id: case for case in cell.cases if request.wants_case(case.id)} for cell in cells]
-            pair.items = [
-                _compare(i, [side.get(i) for side in cases], examiners) for i in cases[0] | cases[1]
-            ]
+            pair.items = [_compare(i, [side.get(i) for side in cases], loaders) for i in cases[0] | cases[1]]
         compared.append(pair)
     if request.keyword and not any(pair.items for pair in compared):
         raise UsageError(f"-k '{request.keyword[0]}' is part of no case's id in these runs.")
@@ -65,7 +68,7 @@ def _partners(first: list[CellResult], second: list[CellResult]) -> list[tuple[C
     return by_id or [(a, b) for a in first for b in second if a.target and a.target == b.target]
 
 
-def _compare(name: str, cases: list[CaseResult | None], examiners: list[Examiner]) -> Pair:
+def _compare(name: str, cases: list[CaseResult | None], loaders: list[EvidenceLoader]) -> Pair:
     a, b = cases
     if not (a and b and a.produced and b.produced):
         states = [
@@ -80,33 +83,51 @@ def _compare(name: str, cases: list[CaseResult | None], examiners: list[Examiner
             "different" if one_broke else "skipped" if both_skipped else "not compared",
             "; ".join(states),
         )
+    if a.produced.blank and a.produced.digest == b.produced.digest:
+        return Pair(name, "not compared", "an output is empty, or nothing but NaN and infinity")
     if a.produced.inputs != b.produced.inputs:
         return Pair(name, "not compared", "it got other inputs, so it was edited between the runs")
-    if a.produced.digest == b.produced.digest:
-        return Pair(name, "identical")
-    return _compare_outputs(name, list(zip(examiners, (a.produced, b.produced), strict=True)))
+    return _compare_outputs(name, list(zip(loaders, (a.produced, b.produced), strict=True)))
 
 
-def _compare_outputs(name: str, sides: list[tuple[Examiner, Produced]]) -> Pair:
+def _compare_outputs(name: str, sides: list[tuple[EvidenceLoader, Produced]]) -> Pair:
+    """B is judged with A for its golden."""
+    (_, a), (_, b) = sides
+    first, second = (loader.evidence(name, produced) for loader, produced in sides)
     # Each may round as its own hardware does, so the coarser arithmetic sets the limits.
-    coarsest = sorted(sides, key=lambda side: _fineness(side[0].arithmetic))
-    judges = [coarsest[0][0].judge_for(name, produced, examiner) for examiner, produced in coarsest]
-    judge = next((judge for judge in judges if judge.envelope), judges[0])
-    if "jumps" in judge.envelope:
+    coarsest = min((loader for loader, _ in sides), key=lambda loader: _fineness(loader.arithmetic))
+    evidence = Evidence(
+        setting=Setting(coarsest.setting.policy, coarsest.target),
+        case_id=name,
+        run=b.model_copy(update={"has_reference": False, "source": ""}),
+        outputs=second.outputs,
+        golden=ExpectedGolden(tensors=first.outputs, digest=a.digest, inputs=a.inputs),
+    )
+    if evidence.is_settled:
+        return Pair.of(name, verdict(evidence))
+    envelope = _envelope(first, second, coarsest.arithmetic)
+    if "jumps" in envelope and (first.is_settled or second.is_settled):
         # A golden's flips are not known, but it has passed the stored reference. So the other side must.
-        others = [
-            (examiner, produced) for examiner, produced in sides if not examiner.is_settled(name, produced)
-        ]
-        if len(others) < 2:
-            found = [
-                output for examiner, produced in others for output in examiner.differences(name, produced)
-            ]
-            return Pair.of(name, found)
-        looks = [examiner.load(p.second_look.envelope) if p.second_look else {} for examiner, p in sides]
-        tight = looks[sides.index(coarsest[0])] or judge.envelope
-        judge = dataclasses.replace(judge, envelope={**tight, **_shifts_between(*looks)})
-    first, second = (examiner.load(produced.digest) for examiner, produced in sides)
-    return Pair.of(name, judge.differences(second, first, "golden"))
+        other = first if second.is_settled else second
+        other = dataclasses.replace(other, setting=dataclasses.replace(other.setting, issues=CellIssues()))
+        judged = verdict(other, thorough=True)
+        return Pair.of(
+            name, judged.model_copy(update={"verdict": judged.verdict.replace("identical", "close")})
+        )
+    replays = [side.look.replay if side.look else {} for side in (first, second)]
+    look = Look({**replays[0], **replays[1], **_shifts_between(*replays)}) if any(replays) else None
+    evidence = dataclasses.replace(evidence, stored_envelopes={coarsest.arithmetic.key: envelope}, look=look)
+    return Pair.of(name, verdict(evidence, thorough=True))
+
+
+def _envelope(first: Evidence, second: Evidence, arithmetic: Arithmetic) -> "Tensors":
+    """The stored one. Without it, the narrower of the two runs', so that neither sets its own limit."""
+    assert isinstance(first.run, Produced)
+    if not (first.stored and first.stored.inputs == first.run.inputs):
+        first, second = first.without_records(), second.without_records()
+    if growth(second.computed_envelopes, first.computed_envelopes):
+        first, second = second, first
+    return envelope_of(first, arithmetic) or envelope_of(second, arithmetic)
 
 
 def _fineness(arithmetic: Arithmetic) -> tuple[int, int, bool]:

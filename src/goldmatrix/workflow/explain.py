@@ -6,21 +6,42 @@ import shutil
 from pathlib import Path
 
 from goldmatrix.errors import UnavailableError, UsageError, suggest
+from goldmatrix.judge import Judge, envelope_of, verdict
 from goldmatrix.protocol import SCRIPT_FILE, Order, Outcome, Ready, Trace
 from goldmatrix.report import Explanation, Progress, wording
-from goldmatrix.results import AGREEING, TENSORS_FOLDER, CaseResult, CellResult, Produced, Results
+from goldmatrix.results import (
+    AGREEING,
+    TENSORS_FOLDER,
+    CaseResult,
+    CellResult,
+    Comparison,
+    Difference,
+    Produced,
+    Results,
+)
 from goldmatrix.runners import share_out
 from goldmatrix.store import Locks, read_loose
 from goldmatrix.tensors import Tensor, path_in
 from goldmatrix.workflow import run_folder
-from goldmatrix.workflow.evidence import Examiner
+from goldmatrix.workflow.evidence import EvidenceLoader
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.selection import select
 from goldmatrix.workflow.stacks import changes, stack_of
 
 # The cell that is explained is the first with the earliest of these.
-_INTEREST = ("failed", "known", "stale", "error", "inconclusive", "close", "new", "identical", "skipped")
+_INTEREST = (
+    "failed",
+    "known",
+    "stale",
+    "error",
+    "unproved",
+    "inconclusive",
+    "close",
+    "new",
+    "identical",
+    "skipped",
+)
 
 
 def explain(run: Path, name: str, given: Request) -> Explanation:
@@ -31,12 +52,14 @@ def explain(run: Path, name: str, given: Request) -> Explanation:
         return explanation
     request = dataclasses.replace(given.over(cell.rerun), suite=[results.suites[case.suite]])
     project = Project(request)
-    examiner = Examiner(project, Locks(project.golden), cell, folder / TENSORS_FOLDER)
-    explanation.differences = examiner.differences(case.id, case.produced)
-    explanation.other_inputs = examiner.has_other_inputs(case.id, case.produced)
-    explanation.changes = _changes(results, cell, case, examiner)
+    loader = EvidenceLoader(project, Locks(project.golden), cell, folder / TENSORS_FOLDER)
+    evidence = loader.evidence(case.id, case.produced)
+    explanation.differences = _differences(verdict(evidence, thorough=True))
+    recorded = evidence.golden or evidence.stored
+    explanation.other_inputs = recorded is not None and recorded.inputs != case.produced.inputs
+    explanation.changes = _changes(results, cell, case, loader)
     try:
-        _Rerun(project, request, examiner, explanation, folder).carry_out(case.produced)
+        _Rerun(project, request, loader, explanation, folder).carry_out(case.produced)
     except (UnavailableError, UsageError) as error:
         explanation.obstacle = str(error)
     return explanation
@@ -57,16 +80,23 @@ def _find(results: Results, name: str, given: Request) -> tuple[CellResult, Case
     return min(pairs, key=lambda pair: (not results.gates.fail(pair[1]), _INTEREST.index(pair[1].verdict)))
 
 
+def _differences(case: CaseResult) -> list[tuple[Comparison, Difference]]:
+    """From the reference, unless only the golden finds a fault."""
+    sides = [[c for c in case.comparisons if c.against == against] for against in ("reference", "golden")]
+    chosen = next((side for side in sides if any(c.fault for c in side)), sides[0] or sides[1])
+    return [(c, c.difference) for c in chosen if c.difference]
+
+
 def _changes(
-    results: Results, cell: CellResult, case: CaseResult, examiner: Examiner
+    results: Results, cell: CellResult, case: CaseResult, loader: EvidenceLoader
 ) -> dict[str, dict[str, tuple[str, str]]]:
     """What differs from the stack behind the expected outputs, and from the nearest cell that passes."""
     assert case.produced is not None
     found = {}
-    if golden := examiner.golden(case.id):
-        found["the golden's stack"] = changes(golden.recorded.stack, examiner.stack)
-    elif reference := examiner.stored_reference(case.id, case.produced):
-        found["the reference's stack"] = changes(reference.recorded.stack, examiner.stack)
+    if golden := loader.golden(case.id):
+        found["the golden's stack"] = changes(golden.recorded.stack, loader.stack)
+    elif reference := loader.stored_reference(case.id, case.produced):
+        found["the reference's stack"] = changes(reference.recorded.stack, loader.stack)
     passing = {
         f"{other.id}, which passes": changes(*(stack_of(c.fingerprint, whole=True) for c in (other, cell)))
         for other in results.cells
@@ -81,9 +111,9 @@ class _Rerun:
     """Fills in the explanation as it goes."""
 
     def __init__(
-        self, project: Project, request: Request, examiner: Examiner, explanation: Explanation, run: Path
+        self, project: Project, request: Request, loader: EvidenceLoader, explanation: Explanation, run: Path
     ) -> None:
-        self._project, self._examiner, self._explanation = project, examiner, explanation
+        self._project, self._loader, self._explanation = project, loader, explanation
         self._case, self._suites = explanation.case, project.suites()
         (assignment, *_), _ = select(project, request)
         if assignment.obstacle:
@@ -103,24 +133,24 @@ class _Rerun:
         )
 
     def carry_out(self, produced: Produced) -> None:
-        explanation, examiner = self._explanation, self._examiner
+        explanation, loader = self._explanation, self._loader
         outcome = self._order(
-            Order(self._case.id, self._seconds, "trace", [examiner.arithmetic], failed=explanation.failed)
+            Order(self._case.id, self._seconds, "trace", [loader.arithmetic], failed=explanation.failed)
         )
         if outcome.inputs != produced.inputs:
             raise UnavailableError("the case now draws other inputs than in the run. Run it again")
+        evidence = loader.evidence(self._case.id, produced)
+        judge = Judge(
+            self._project.policy, loader.target, self._case.id, produced.dtype, envelope_of(evidence)
+        )
         if outcome.digest != produced.digest:
-            judge = examiner.judge_for(self._case.id, produced)
-            explanation.rerun = judge.compare(self._load(outcome), examiner.load(produced.digest), "golden")
+            explanation.rerun = judge.compare(self._load(outcome), evidence.outputs, "golden")
         explanation.trace = Trace.from_json(outcome.trace) if outcome.trace else None
         if (self._folder / SCRIPT_FILE).exists():
             explanation.script = self._folder / SCRIPT_FILE
-        stored = examiner.stored_reference(self._case.id, produced)
-        if stored and explanation.failed and not (explanation.trace and explanation.trace.wrong):
+        if evidence.stored and explanation.failed and not (explanation.trace and explanation.trace.wrong):
             today = self._load(self._order(Order(self._case.id, self._seconds, "reference")))
-            drift = examiner.judge_for(self._case.id, produced).compare(
-                today, examiner.load(stored.tensors), "reference"
-            )
+            drift = judge.compare(today, evidence.stored.tensors, "reference")
             explanation.float64_moved = any(comparison.fault for comparison in drift)
 
     def _order(self, order: Order) -> Outcome:

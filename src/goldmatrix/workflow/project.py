@@ -7,10 +7,10 @@ from pathlib import Path
 from goldmatrix import yamlfile
 from goldmatrix.errors import UsageError
 from goldmatrix.files import cache_folder, shipped, within
-from goldmatrix.judge import KnownIssues, Policy
+from goldmatrix.judge import KnownIssue, KnownIssues, Policy
 from goldmatrix.matrix import Images, Tables, Worker, find_matrix
 from goldmatrix.runners import LocalRunner, Provisioner
-from goldmatrix.store import Archive, Store, open_store, require_whole
+from goldmatrix.store import SETTINGS, Archive, Store, open_store, require_whole
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.suites import NoSuiteError, find_suites
 
@@ -30,22 +30,35 @@ class Project:
                 f"{self.golden} is a file, but --golden takes the folder of the locks. "
                 "Unpack a bundle with tar, or 'goldmatrix golden import'."
             )
+        if request.golden and not writing:
+            _require_golden_folder(request.golden)
         require_whole(self.golden, self.golden)  # without a lock, its cases would pass as new
 
         default_policy = yamlfile.load(shipped("golden") / "tolerances.yaml", Policy).model
         self.policy = yamlfile.load(self.settings_file("tolerances"), Policy).model.over(default_policy)
-        self.known_issues = yamlfile.load(self.settings_file("known-issues"), KnownIssues)
-        for index, issue in enumerate(self.known_issues.model.issues):
-            for gpu in issue.cell.gpu:
-                try:
-                    self.tables.gpu_key(gpu)
-                except ValueError as error:
-                    raise self.known_issues.fault(("issues", index, "cell", "gpu"), str(error)) from None
+        # A project's own entries come first, and the shipped ones hold beside them.
+        own, built_in = self.settings_file("known-issues"), shipped("golden") / "known-issues.yaml"
+        self.known_issues = self._known_issues(own)
+        if not own.samefile(built_in):
+            self.known_issues |= self._known_issues(built_in)
         self.archive = Archive(self.golden, self._store(), cache_folder() / "packs")
 
     def settings_file(self, stem: str) -> Path:
         own = (path for suffix in ("yaml", "yml") if (path := self.golden / f"{stem}.{suffix}").exists())
         return next(own, shipped("golden") / f"{stem}.yaml")
+
+    def _known_issues(self, path: Path) -> dict[str, KnownIssue]:
+        """By their place in the file."""
+        document, issues = yamlfile.load(path, KnownIssues), dict[str, KnownIssue]()
+        for index, issue in enumerate(document.model.issues):
+            for gpu in issue.cell.gpu:
+                try:
+                    self.tables.gpu_key(gpu)
+                except ValueError as error:
+                    raise document.fault(("issues", index, "cell", "gpu"), str(error)) from None
+            place = document.place("issues", index)
+            issues[f"{place}, entry {index + 1}" if place in issues else place] = issue
+        return issues
 
     def _store(self) -> Store | None:
         if location := self._request.store or os.environ.get("GOLDMATRIX_STORE"):
@@ -86,3 +99,12 @@ class Project:
         """A project's own suite hides the built-in one of that name."""
         folders = (shipped("suites"), self.root / "suites")
         return {p.stem.lower(): p for f in folders for p in sorted(f.glob("*.py")) if p.name[0] not in "._"}
+
+
+def _require_golden_folder(folder: Path) -> None:
+    """With a mistyped folder, every case would pass as new."""
+    if not folder.exists():
+        raise UsageError(f"--golden: {folder} doesn't exist. To start with no goldens, make it, empty.")
+    contents = ("*/*.lock", "packs", *(f"{stem}.y*ml" for stem in SETTINGS))
+    if any(folder.glob("[!.]*")) and not any(any(folder.glob(pattern)) for pattern in contents):
+        raise UsageError(f"--golden: {folder} holds other files, and no lock such as reference/smoke.lock.")

@@ -1,19 +1,18 @@
 """Decides what each case of a run does to the locks, and stores the tensors that they then name."""
 
+import dataclasses
 from pathlib import Path
 
-from goldmatrix import tensors
-from goldmatrix.judge import Judge
-from goldmatrix.protocol import suite_of
-from goldmatrix.report import Action, Change, wording
-from goldmatrix.results import CaseResult, CellResult, Comparison, Evidence, Produced
+from goldmatrix import sentences, tensors
+from goldmatrix.judge import Ending, Evidence, envelope_of, growth, verdict
+from goldmatrix.protocol import Arithmetic, suite_of
+from goldmatrix.report import Action, Change
+from goldmatrix.results import STACK_SUITE, CaseResult, CellResult, Produced
 from goldmatrix.store import Accepted, Golden, Locks, Provenance, Reference, Stored
-from goldmatrix.workflow.evidence import Examiner, envelope_among, is_current, reference_failure
-from goldmatrix.workflow.excuses import Excuses
+from goldmatrix.workflow.evidence import NOT_PACKED, EvidenceLoader, is_current
 from goldmatrix.workflow.project import Project
 
-# The pack of tensors that are still only in the run's folder.
-_NOT_PACKED = "0" * 64
+_OTHER_INPUTS = "its inputs have changed"
 
 
 class _RefusedError(Exception):
@@ -31,17 +30,22 @@ class Recorder:
         self._settled: set[tuple[str, str]] = set()  # the same for goldens, by target and case
 
     def record(self, cell: CellResult) -> list[Change]:
-        self._examiner = Examiner(self._project, self.locks, cell, self._folder)
-        self._excuses = Excuses(self._project.known_issues, cell)
+        self._loader = EvidenceLoader(
+            self._project, self.locks, cell, self._folder, [c.id for c in cell.cases]
+        )
+        broken = [case for case in cell.cases if case.suite == STACK_SUITE and case.verdict == "failed"]
         changes = []
-        for case in cell.cases:
+        for case in broken or cell.cases:  # nothing is recorded from a stack that failed its own checks
             try:
-                action, reason = self._record_case(case)
+                action, reason = (
+                    self._record_outputs(case, case.produced) if case.produced else self._ended(case)
+                )
             except _RefusedError as refusal:
                 action, reason = "refused", str(refusal)
             if action == "known":
                 self._known.add(case.id)
-            changes.append(Change(cell.id, cell.target, case.id, action, reason))
+            is_self_judged = action in ("added", "replaced") and sentences.OWN_REFERENCE in case.notes
+            changes.append(Change(cell.id, cell.target, case.id, action, reason, is_self_judged))
         return changes
 
     def publish(self) -> None:
@@ -54,159 +58,187 @@ class Recorder:
             for lock in changed
         ]
         for entries in groups:
-            waiting = [s.digest for entry in entries for s in entry.stored() if s.pack == _NOT_PACKED]
+            waiting = [s.digest for entry in entries for s in entry.stored() if s.pack == NOT_PACKED]
             files = {
                 digest: tensors.path_in(self._folder, digest) for digest in waiting if digest not in packs
             }
             packs |= self._project.archive.publish(files)
         for lock in changed:
             lock.repoint(
-                lambda s: Stored(digest=s.digest, pack=packs[s.digest]) if s.pack == _NOT_PACKED else s
+                lambda s: Stored(digest=s.digest, pack=packs[s.digest]) if s.pack == NOT_PACKED else s
             )
             lock.save()
 
-    def _record_case(self, case: CaseResult) -> tuple[Action, str]:
-        produced, examiner = case.produced, self._examiner
-        if produced is None:
-            self._excuses.apply(case)  # its entry may be newer than the run
-            if case.verdict in ("error", "failed"):
-                raise _RefusedError(case.reason)
-            return "known" if case.verdict == "known" else "skipped", case.reason
-        stored = examiner.stored_reference(case.id, produced)
-        reference = self._reference(case.id, produced, stored) if produced.has_reference else None
-        renewed = reference is not None and (stored is None or reference.recorded is not stored.recorded)
-        golden = examiner.golden(case.id)
-        if golden and examiner.is_settled(case.id, produced) and not renewed:
-            self._put(golden.model_copy(update={"source": produced.source}))
-            change: tuple[Action, str] = ("unchanged", "")
+    def _ended(self, case: CaseResult) -> tuple[Action, str]:
+        """For a case that gave no outputs."""
+        if case.verdict == "stale":
+            return self._drop(case)
+        if case.verdict in ("error", "failed") and case.ended:  # its known issue may be newer than the run
+            case = verdict(self._loader.evidence(case.id, Ending(case.ended, case.reason)))
+        if case.verdict not in ("known", "skipped"):
+            raise _RefusedError(case.reason)
+        return "known" if case.verdict == "known" else "skipped", case.reason
+
+    def _drop(self, case: CaseResult) -> tuple[Action, str]:
+        """A case that is gone leaves every lock. One that skips leaves only this target's."""
+        target = str(self._loader.target)
+        if (target, case.id) in self._settled or (case.ended == "gone" and case.id in self._renewed):
+            raise _RefusedError(f"{case.reason}, though another cell of this update ran it")
+        if not self._stamp.why:
+            raise _RefusedError(f"{case.reason}\nDropping what was recorded needs --reason TEXT.")
+        everywhere = [name for name, suite in self.locks.names() if suite == case.suite]
+        for name in everywhere if case.ended == "gone" else [target]:
+            self.locks.lock(name, case.suite).entries.pop(case.id, None)
+        return "dropped", case.reason
+
+    def _record_outputs(self, case: CaseResult, produced: Produced) -> tuple[Action, str]:
+        evidence, stored = (
+            self._loader.evidence(case.id, produced),
+            self._loader.stored_reference(case.id, produced),
+        )
+        is_asked = self._new_reference and case.id not in self._renewed
+        renews = produced.has_reference and (is_asked or not is_current(stored, produced))
+        if renews and produced.reference is None:
+            if produced.reference_fault:
+                raise _RefusedError(verdict(evidence.without_records()).reason)
+            raise _RefusedError("the run computed no reference for it. Record it without --from")
+        if evidence.is_settled and not renews:
+            checked = verdict(evidence)
         elif case.verdict == "identical" and not tensors.path_in(self._folder, produced.digest).exists():
             raise _RefusedError("it gave the bits of a golden that has been replaced since. Run it again")
         else:
-            envelopes = (stored.envelopes if stored and stored.inputs == produced.inputs else {}) | (
-                reference.envelopes if reference else {}
-            )
-            envelope = envelope_among(envelopes, examiner.arithmetic)
-            judge = examiner.judge(case.id, produced, envelope and self._whereabouts(envelope))
-            comparisons = self._compare(judge, produced, reference, "reference") if reference else []
-            if reference and any(comparison.fault for comparison in comparisons):
-                return self._wrong(case, produced, reference, comparisons)
-            if stored and reference and renewed:
-                difference = self._disagreement(judge, produced, stored, "reference")
-                self._require_reason(difference, "reference")
-                if not difference and not self._new_reference:
-                    # Both agree with the outputs. The old one stays, since a better stack may have made it.
-                    reference = stored.model_copy(update={"source": produced.source, "envelopes": envelopes})
-            change = self._record_golden(judge, produced, reference)
-            if change[0] == "known":
-                return change
-            if change[0] != "unchanged" and any(comparison.inconclusive for comparison in comparisons):
-                change = (change[0], f"{change[1]}\n{wording.reason('inconclusive', comparisons)}".strip())
+            checked = verdict(evidence.without_records() if renews else evidence.without_golden())
+        if checked.verdict == "known":
+            self._keep_reference_of_known(evidence, produced, stored, renews)
+            return "known", checked.reason
+        if checked.verdict == "failed":
+            lines = ["it fails its reference", checked.reason, *checked.notes]
+            if not (renews or self._new_reference):
+                lines.append("If imported code changed on purpose, add --new-reference and --reason.")
+            raise _RefusedError("\n".join(lines))
+        if produced.blank:
+            raise _RefusedError(checked.reason)
+
+        reference, moved = self._reference(evidence, produced, stored, renews)
+        action, reason = self._record_golden(evidence, produced, reference, moved)
+        if action == "known":
+            return action, reason
         if reference:
             self.locks.references(case.suite)[case.id] = reference
             self._renewed.add(case.id)
-        self._settled.add((str(examiner.target), case.id))
-        return change
+        self._settled.add((str(self._loader.target), case.id))
+        if action != "unchanged" and checked.verdict == "inconclusive":
+            reason = f"{reason}\n{checked.reason}".strip()
+        return action, reason
 
-    def _reference(self, case_id: str, produced: Produced, stored: Reference | None) -> Reference:
-        """The stored one, with any envelopes that it lacked, or else the one that the run computed."""
+    def _reference(
+        self, evidence: Evidence, produced: Produced, stored: Reference | None, renews: bool
+    ) -> tuple[Reference | None, str]:
+        """The reference to keep, and how the outputs disagree with the one that it replaces."""
+        if stored is None:
+            return self._computed(evidence, produced) if produced.has_reference else None, ""
+        if not renews:
+            return self._completed(stored, evidence, produced), ""
+        moved = _OTHER_INPUTS
+        if stored.inputs == produced.inputs:
+            moved = sentences.faults(
+                verdict(dataclasses.replace(evidence, golden=None, computed=None)).comparisons
+            )
+        self._require_reason(moved, "reference")
+        if not (moved or self._new_reference):
+            # Both agree with the outputs. The old one stays, since a better stack may have made it.
+            return self._completed(stored, evidence, produced), ""
+        if not moved and (grown := growth(evidence.stored_envelopes, evidence.computed_envelopes)):
+            self._require_reason(f"its limits would be {max(grown.values()):.3g} times as wide", "reference")
+        computed = self._computed(evidence, produced, stored)
+        unchanged = (
+            computed.tensors == stored.tensors and computed.envelopes.items() <= stored.envelopes.items()
+        )
+        return stored if unchanged and is_current(stored, produced) else computed, moved
+
+    def _computed(self, evidence: Evidence, produced: Produced, stored: Reference | None = None) -> Reference:
         computed = produced.reference
-        packed = {kept.digest: kept for kept in stored.stored()} if stored else {}
-        digests = computed.envelopes if computed else {}
-        fresh = {key: packed.get(digest) or _unpacked(digest) for key, digest in digests.items()}
-        if stored and is_current(stored, produced):
-            same = computed is not None and computed.digest == stored.tensors.digest
-            if not self._new_reference or case_id in self._renewed or same:
-                return stored.model_copy(update={"envelopes": fresh | stored.envelopes})
-        if computed is None:
-            no_worker = "the run computed no reference for it. Record it without --from"
-            raise _RefusedError(reference_failure(produced) if produced.reference_fault else no_worker)
-        same = stored is not None and computed.digest == stored.tensors.digest
+        assert computed is not None
         return Reference(
-            case=case_id,
+            case=evidence.case_id,
             inputs=produced.inputs,
             source=produced.source,
-            tensors=stored.tensors if stored and same else _unpacked(computed.digest),
-            envelopes=stored.envelopes | fresh if stored and same else fresh,
+            tensors=_place(computed.digest, stored),
+            envelopes={key: _place(digest, stored) for key, digest in computed.envelopes.items()},
             recorded=self._stamp.model_copy(update={"stack": computed.stack}),
         )
 
-    def _excused(self, case_id: str, comparisons: list[Comparison]) -> CaseResult:
-        case = CaseResult(
-            id=case_id, verdict="failed", reason=wording.faults(comparisons), comparisons=comparisons
-        )
-        self._excuses.apply(case)
-        return case
+    def _completed(self, stored: Reference, evidence: Evidence, produced: Produced) -> Reference:
+        """With the envelopes that it lacked, in the form in which the judge used them."""
+        envelopes = dict(stored.envelopes)
+        for key in evidence.computed_envelopes.keys() - envelopes.keys():
+            arithmetic = Arithmetic.of_key(key)
+            if arithmetic is None or (key in arithmetic.rough_keys and envelopes.keys() & arithmetic.keys):
+                continue
+            envelope = envelope_of(evidence, arithmetic)
+            place = _place(tensors.digest(envelope), stored)
+            if place.pack == NOT_PACKED and not tensors.path_in(self._folder, place.digest).exists():
+                tensors.save(self._folder, envelope)
+            for replaced in (*arithmetic.keys, *arithmetic.rough_keys):
+                envelopes.pop(replaced, None)
+            envelopes[key] = place
+        return stored.model_copy(update={"source": produced.source, "envelopes": envelopes})
 
-    def _wrong(
-        self, case: CaseResult, produced: Produced, reference: Reference, comparisons: list[Comparison]
-    ) -> tuple[Action, str]:
-        """Outputs that fail their reference are never recorded. A known issue's reference is."""
-        judged = self._excused(case.id, comparisons)
-        if judged.verdict != "known":
-            kept = reference.tensors.pack != _NOT_PACKED and not self._new_reference
-            hint = ["If imported code changed on purpose, add --new-reference and --reason."] * kept
-            raise _RefusedError("\n".join(["it fails its reference", judged.reason, *judged.notes, *hint]))
-        golden, stored = self._examiner.golden(case.id), self._examiner.stored_reference(case.id, produced)
-        if any(entry and entry.inputs != produced.inputs for entry in (golden, stored)):
-            self._require_reason("its inputs have changed", "reference")
-            self.locks.goldens(str(self._examiner.target), case.suite).pop(case.id, None)
-        if stored is None or self._stamp.why or reference.recorded is stored.recorded:
-            self.locks.references(case.suite)[case.id] = reference
-        return "known", judged.reason
+    def _keep_reference_of_known(
+        self, evidence: Evidence, produced: Produced, stored: Reference | None, renews: bool
+    ) -> None:
+        """Outputs that fail their reference are never recorded, but a known issue's reference is."""
+        case_id, references = evidence.case_id, self.locks.references(suite_of(evidence.case_id))
+        if any(entry and entry.inputs != produced.inputs for entry in (evidence.golden, stored)):
+            self._require_reason(_OTHER_INPUTS, "reference")
+            self._goldens(case_id).pop(case_id, None)
+        if stored and not renews:
+            references[case_id] = self._completed(stored, evidence, produced)
+        elif stored is None or self._stamp.why:
+            references[case_id] = self._computed(evidence, produced, stored)
 
     def _record_golden(
-        self, judge: Judge, produced: Produced, reference: Reference | None
+        self, evidence: Evidence, produced: Produced, reference: Reference | None, moved: str
     ) -> tuple[Action, str]:
-        examiner, case_id = self._examiner, judge.case_id
-        golden, stamp = examiner.golden(case_id), self._stamp.model_copy(update={"stack": examiner.stack})
+        case_id, stack = evidence.case_id, self._loader.stack
+        goldens, stamp = self._goldens(case_id), self._stamp.model_copy(update={"stack": stack})
         checked = {"source": produced.source, "reference": reference.tensors.digest if reference else ""}
-        difference = "its inputs have changed" if golden else ""
+        golden = goldens.get(case_id)
+        difference = _OTHER_INPUTS if golden else ""
         if golden and golden.inputs == produced.inputs:
             # Bits that were accepted under another reference must earn it again.
             accepted = golden.accepted if golden.reference == checked["reference"] else ()
             golden = golden.model_copy(update={"accepted": accepted})
             if golden.knows(produced.digest):
-                self._put(golden.model_copy(update=checked))
+                goldens[case_id] = golden.model_copy(update=checked)
                 return "unchanged", ""
-            judged = self._excused(case_id, self._compare(judge, produced, golden, "golden"))
-            if judged.verdict == "known" and is_current(golden, produced):
+            judged = verdict(evidence)
+            if judged.verdict == "known" and not moved:
                 return "known", judged.reason
-            if not (difference := wording.faults(judged.comparisons)):
+            if not (difference := sentences.faults(judged.comparisons)):
                 # One digest for each stack, or a case that never repeats would grow its line for ever.
-                others = [other for other in accepted if other.recorded.stack != examiner.stack]
+                others = [other for other in accepted if other.recorded.stack != stack]
                 accepted = (*others, Accepted(digest=produced.digest, recorded=stamp))
-                self._put(golden.model_copy(update={**checked, "accepted": accepted}))
+                goldens[case_id] = golden.model_copy(update={**checked, "accepted": accepted})
                 return "accepted", ""
-        if (str(examiner.target), case_id) in self._settled:
+        if (str(self._loader.target), case_id) in self._settled:
             raise _RefusedError(f"it disagrees with another cell of this update\n{difference}")
         self._require_reason(difference, "golden")
-        outputs = _unpacked(produced.digest)
-        self._put(Golden(case=case_id, inputs=produced.inputs, tensors=outputs, recorded=stamp, **checked))
+        outputs = _place(produced.digest)
+        goldens[case_id] = Golden(
+            case=case_id, inputs=produced.inputs, tensors=outputs, recorded=stamp, **checked
+        )
         return "replaced" if golden else "added", difference
 
-    def _put(self, golden: Golden) -> None:
-        self.locks.goldens(str(self._examiner.target), suite_of(golden.case))[golden.case] = golden
+    def _goldens(self, case_id: str) -> dict[str, Golden]:
+        return self.locks.goldens(str(self._loader.target), suite_of(case_id))
 
-    def _require_reason(self, difference: str, what: Evidence) -> None:
+    def _require_reason(self, difference: str, what: str) -> None:
         if difference and not self._stamp.why:
             raise _RefusedError(f"{difference}\nReplacing its {what} needs --reason TEXT.")
 
-    def _disagreement(
-        self, judge: Judge, produced: Produced, entry: Golden | Reference, against: Evidence
-    ) -> str:
-        if entry.inputs != produced.inputs:
-            return "its inputs have changed"
-        return wording.faults(self._compare(judge, produced, entry, against))
 
-    def _compare(
-        self, judge: Judge, produced: Produced, entry: Golden | Reference, against: Evidence
-    ) -> list[Comparison]:
-        return self._examiner.compare(judge, produced, self._whereabouts(entry.tensors), against)
-
-    @staticmethod
-    def _whereabouts(stored: Stored) -> Stored | str:
-        return stored.digest if stored.pack == _NOT_PACKED else stored
-
-
-def _unpacked(digest: str) -> Stored:
-    return Stored(digest=digest, pack=_NOT_PACKED)
+def _place(digest: str, stored: Reference | None = None) -> Stored:
+    """In a pack of ``stored``, if that has these tensors already."""
+    packed = (place for place in (stored.stored() if stored else ()) if place.digest == digest)
+    return next(packed, Stored(digest=digest, pack=NOT_PACKED))

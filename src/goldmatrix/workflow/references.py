@@ -3,11 +3,14 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from goldmatrix.errors import UnavailableError
+from goldmatrix.judge import is_complete
 from goldmatrix.protocol import Arithmetic, Order, Outcome, Ready
 from goldmatrix.report import CellProgress, wording
 from goldmatrix.results import ComputedReference, Produced
 from goldmatrix.runners import Foreman, share_out
-from goldmatrix.workflow.evidence import Examiner, is_current
+from goldmatrix.store import Reference
+from goldmatrix.workflow.evidence import EvidenceLoader, is_current
 from goldmatrix.workflow.stacks import stack_of
 
 
@@ -25,7 +28,7 @@ class References:
     def supply(
         self,
         cases: Mapping[str, Produced],
-        examiner: Examiner,
+        loader: EvidenceLoader,
         runtime: str,
         workers: Callable[[Iterable[str]], Sequence[Foreman]],
         progress: CellProgress,
@@ -37,10 +40,10 @@ class References:
 
         orders: dict[str, Order] = {}
         for case_id, produced in cases.items():
-            arithmetics = self._lacking(case_id, produced, examiner)
+            arithmetics = self._lacking(case_id, produced, loader)
             if arithmetics is not None:
                 shared = self._computed.get(key(case_id))
-                if shared and not _uncovered(arithmetics, shared.envelopes, examiner):
+                if shared and all(_has_its_best(a, shared.envelopes, loader) for a in arithmetics):
                     produced.reference = shared
                 else:
                     orders[case_id] = Order(case_id, self.seconds, "reference", arithmetics)
@@ -54,34 +57,67 @@ class References:
 
         def record(outcome: Outcome) -> None:
             if outcome.status == "ok":
-                reference = ComputedReference(digest=outcome.digest, envelopes=outcome.envelopes, stack=stack)
+                reference = ComputedReference(
+                    digest=outcome.digest, envelopes=outcome.envelopes, stack=stack, is_rerun=outcome.is_rerun
+                )
                 cases[outcome.case].reference = self._computed[key(outcome.case)] = reference
             else:
                 cases[outcome.case].reference_fault = outcome.message or outcome.status
+                # The case itself ran to its end, so a crash or a hang comes from how it is run here.
+                cases[outcome.case].reference_fault_is_ours = outcome.status in (
+                    "our-fault",
+                    "crash",
+                    "timeout",
+                )
             finished.append(outcome.case)
             progress.advance("references", len(finished), len(orders))
 
         progress.say(f"computing {wording.counted(len(orders), 'reference')} in float64")
         share_out(list(orders.values()), workers(orders), record, on_ready)
 
-    def is_owed(self, case_id: str, produced: Produced, examiner: Examiner) -> bool:
+    def is_owed(self, case_id: str, produced: Produced, loader: EvidenceLoader) -> bool:
         """Whether the case still waits for ``supply``."""
         tried = produced.reference or produced.reference_fault
-        return not tried and self._lacking(case_id, produced, examiner) is not None
+        return not tried and self._lacking(case_id, produced, loader) is not None
 
-    def _lacking(self, case_id: str, produced: Produced, examiner: Examiner) -> list[Arithmetic] | None:
+    def _lacking(self, case_id: str, produced: Produced, loader: EvidenceLoader) -> list[Arithmetic] | None:
         """The envelopes to compute along with the reference; None if all that is needed is stored."""
-        if not produced.has_reference or (self.recording is None and examiner.is_settled(case_id, produced)):
+        if not produced.has_reference:
             return None
-        wanted = list(dict.fromkeys([*examiner.arithmetics, *(self.recording or ())]))
-        stored = examiner.stored_reference(case_id, produced)
-        if stored is None or not is_current(stored, produced) or self.renew:
+        if self.recording is None and loader.evidence(case_id, produced).is_settled:
+            return None
+        wanted = list(dict.fromkeys([*loader.arithmetics, *(self.recording or ())]))
+        stored = loader.stored_reference(case_id, produced)
+        if stored is None or stored.inputs != produced.inputs:
             return wanted
-        return _uncovered(wanted, stored.envelopes, examiner) or None
+        if is_current(stored, produced) and not self.renew:
+            wanted = [a for a in wanted if not self._is_covered(a, stored, loader)]
+        if not wanted:
+            return None
+        # A stored envelope, computed again, shows whether today's code is noisier than the recorded code.
+        measured = [
+            a
+            for a in filter(None, map(Arithmetic.of_key, stored.envelopes))
+            if stored.envelopes.keys() & a.keys
+        ]
+        if self.recording is not None and loader.has_dispatch_modes:
+            wanted += [a for a in measured if a.key not in stored.envelopes]
+        return list(dict.fromkeys(wanted if set(measured) & set(wanted) else [*wanted, *measured[:1]]))
+
+    def _is_covered(self, arithmetic: Arithmetic, stored: Reference, loader: EvidenceLoader) -> bool:
+        """An envelope of an earlier method serves a run if it lacks nothing. An update renews it."""
+        if _has_its_best(arithmetic, stored.envelopes, loader):
+            return True
+        earlier = next((stored.envelopes[key] for key in arithmetic.keys if key in stored.envelopes), None)
+        if earlier is None or self.recording is not None:
+            return False
+        try:
+            return arithmetic != loader.arithmetic or is_complete(loader.tensors(earlier))
+        except UnavailableError:
+            return True  # its verdict will say so
 
 
-def _uncovered(wanted: Sequence[Arithmetic], keys: Collection[str], examiner: Examiner) -> list[Arithmetic]:
-    """A rough envelope is enough only for a stack that can do no better."""
-    return [
-        a for a in wanted if a.key not in keys and (examiner.has_dispatch_modes or a.rough_key not in keys)
-    ]
+def _has_its_best(arithmetic: Arithmetic, keys: Collection[str], loader: EvidenceLoader) -> bool:
+    """Any envelope is enough for a stack that can compute only rough ones."""
+    enough = [arithmetic.key] if loader.has_dispatch_modes else [*arithmetic.keys, *arithmetic.rough_keys]
+    return any(key in keys for key in enough)

@@ -10,6 +10,7 @@ from goldmatrix.runners import Foreman, share_out
 
 def look_again(
     limits: Mapping[str, float],
+    reaches: Mapping[str, Sequence[float]],
     arithmetic: Arithmetic,
     in_cell: AbstractContextManager[Foreman],
     on_cpu: Sequence[Foreman],
@@ -33,6 +34,9 @@ def look_again(
         share_out(
             [Order(case, seconds, "record") for case, seconds in limits.items()], [supervisor], recorded
         )
-    orders = [Order(case, reference_limit, "replay", [arithmetic], r.decisions) for case, r in reruns.items()]
+    orders = [
+        Order(case, reference_limit, "replay", [arithmetic], r.decisions, reaches[case])
+        for case, r in reruns.items()
+    ]
     share_out(orders, on_cpu[: len(orders)], replayed)
     return found

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from goldmatrix.cell import changes as changes
+
 # The parts of a fingerprint that can move bits. A lock keeps them.
 _STACK = ("torch", "torch_commit", "threads")
 _STACK_OF = {"cpu": ("cpu", "blas", "onednn"), "cuda": ("gpu", "driver", "cuda", "rocm", "cudnn", "nccl")}
@@ -14,11 +16,3 @@ def stack_of(fingerprint: Mapping[str, Any], *, whole: bool = False) -> dict[str
     keys = ("architecture", "precision") * whole + (*_STACK, *_STACK_OF[fingerprint["device"]])
     variables = {k: v for k, v in fingerprint["environment"].items() if k not in _IMPLIED_BY_TARGET}
     return {key: str(fingerprint[key]) for key in keys if fingerprint.get(key)} | variables
-
-
-def changes(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    pairs = {key: (then.get(key, ""), now.get(key, "")) for key in {**then, **now}}
-    changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
-    if "torch" in changed:
-        changed.pop("torch_commit", None)
-    return changed

@@ -15,12 +15,13 @@ def install():
     import torch
     from torch.overrides import TorchFunctionMode
     from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
 
     major, minor = map(int, os.environ.get("FAKE_CAPABILITY", "8.0").split("."))
     properties = types.SimpleNamespace(
         name=os.environ["FAKE_GPUS"].splitlines()[0], major=major, minor=minor, multi_processor_count=108
     )
-    state = {"poisoned": False}
+    state = {"poisoned": False, "allocated": 0}
 
     def synchronize():
         if state["poisoned"]:
@@ -28,6 +29,7 @@ def install():
 
     torch.cuda.poison = lambda: state.update(poisoned=True)
     torch.cuda.synchronize = synchronize
+    torch.cuda.memory_stats_as_nested_dict = lambda device: {"allocation": {"all": dict(state)}}
     torch.cuda.is_available = lambda: True
     torch.cuda.init = torch.cuda.empty_cache = torch.cuda._lazy_init = lambda: None
     torch.cuda.manual_seed_all = lambda seed: None
@@ -45,8 +47,19 @@ def install():
         return torch.device("cpu") if isinstance(value, torch.device) and value.type == "cuda" else value
 
     class Device(TorchFunctionMode):
+        """It marks the tensors that would be on the GPU, and counts them as CUDA's allocator does."""
+
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            return func(*map(on_cpu, args), **{name: on_cpu(v) for name, v in (kwargs or {}).items()})
+            result = func(*map(on_cpu, args), **{name: on_cpu(v) for name, v in (kwargs or {}).items()})
+            given = tree_leaves([args, kwargs])
+            on_gpu = any(on_cpu(value) is not value or hasattr(value, "on_gpu") for value in given)
+            if func is torch.Tensor.cpu:
+                return result.view_as(result)
+            for tensor in tree_leaves(result) if on_gpu else ():
+                if isinstance(tensor, torch.Tensor) and not hasattr(tensor, "on_gpu"):
+                    tensor.on_gpu = True
+                    state["allocated"] += 1
+            return result
 
     def tf32(value):
         if not isinstance(value, torch.Tensor) or value.dtype != torch.float32 or value.dim() < 2:

@@ -8,6 +8,7 @@ from goldmatrix.report import summary, wording
 from goldmatrix.report.kinds import kind_sentence
 from goldmatrix.report.stack import stack_facts
 from goldmatrix.results import HISTOGRAM_EDGES, CaseResult, CellResult, Comparison, Results, Verdict
+from goldmatrix.sentences import LOOKS_LIKE_TF32, fault
 
 Data = dict[str, Any]
 
@@ -30,7 +31,8 @@ _CAUSES = {
     "tf32": "Looks like TF32, which is forbidden here",
     "precision": "Reduced precision, or a small error everywhere",
     "failed": "Past the limit",
-    "stale": "Edited since it was recorded",
+    "stale": "Edited, gone or skipped since it was recorded",
+    "unproved": "No golden, and nothing else to compare with",
     "new": "No golden, and the run requires one",
     "inconclusive": "Proves little, which this run doesn't accept",
     "close": "Other bits, and the run requires known ones",
@@ -136,7 +138,7 @@ def _cause(case: CaseResult) -> str:
         return case.ended if case.ended in _CAUSES else "error"
     if case.verdict != "failed":
         return case.verdict
-    if wording.LOOKS_LIKE_TF32 in case.notes:
+    if LOOKS_LIKE_TF32 in case.notes:
         return "tf32"
     faults = [c for c in case.comparisons if c.fault]
     kinds = [c.difference.kind for c in faults if c.difference and c.difference.kind in _RANKS]
@@ -162,7 +164,7 @@ def _card(results: Results, cell: CellResult, case: CaseResult, run: str) -> Dat
 
 
 def _line(comparison: Comparison) -> str:
-    return f"{comparison.output}: {wording.fault(comparison)}"
+    return f"{comparison.output}: {fault(comparison)}"
 
 
 def _output(comparison: Comparison) -> Data:

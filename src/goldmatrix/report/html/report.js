@@ -166,7 +166,7 @@ const rows = data.cells.flatMap((cell, index) =>
     const [id, verdict, fails, size, reason] = cell.rows.slice(5 * row, 5 * row + 5);
     const word = data.verdicts[verdict];
     const agrees = ["identical", "close"].includes(word) || (word === "new" && size >= 0);
-    const kind = fails ? "failed" : word === "unjudged" ? "unrun" : !agrees ? "aside" : cell.emulated ? "emulated" : "passed";
+    const kind = fails ? "failed" : ["unjudged", "unproved"].includes(word) ? "unrun" : !agrees ? "aside" : cell.emulated ? "emulated" : "passed";
     return { cell: index, id, verdict: word, kind, margin: size, reason };
   }));
 const ORDER = { failed: 0, unrun: 1, aside: 2, emulated: 3, passed: 3 };

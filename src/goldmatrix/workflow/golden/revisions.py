@@ -5,10 +5,9 @@ from pathlib import Path
 
 from goldmatrix.cell import Target
 from goldmatrix.errors import UnavailableError, UsageError
-from goldmatrix.judge import Judge
+from goldmatrix.judge import Judge, envelope_among
 from goldmatrix.report import Revised
 from goldmatrix.store import REFERENCE, Entry, Golden, History, Locks, Reference, Stored
-from goldmatrix.workflow.evidence import envelope_among
 from goldmatrix.workflow.golden.shelf import chosen_names
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request

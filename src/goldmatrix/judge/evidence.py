@@ -1,0 +1,98 @@
+"""All that one verdict rests on.
+
+Tensors are given as mappings, which may load on first use: a case with known bits then reads none.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from goldmatrix.cell import Target
+from goldmatrix.judge.cell_issues import CellIssues
+from goldmatrix.judge.policy import Policy
+from goldmatrix.results import Produced
+
+if TYPE_CHECKING:
+    from goldmatrix.tensors import Tensors
+
+Stack = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the cases of one cell share."""
+
+    policy: Policy
+    target: Target
+    stack: Stack = field(default_factory=dict)
+    issues: CellIssues = field(default_factory=CellIssues)
+    runs_cpu_kernels: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expected:
+    """A golden or a reference, and what gave it."""
+
+    tensors: "Tensors"
+    digest: str = ""
+    inputs: str = ""
+    source: str = ""
+    stack: Stack = field(default_factory=dict)
+
+    def is_current(self, produced: Produced) -> bool:
+        return (self.inputs, self.source) == (produced.inputs, produced.source)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpectedGolden(Expected):
+    reference: str = ""  # the digest of the reference that it passed
+    accepted_bits: Collection[str] = ()
+    accepted_stacks: Sequence[Stack] = ()
+
+    def knows(self, produced: Produced) -> bool:
+        return self.inputs == produced.inputs and produced.digest in (self.digest, *self.accepted_bits)
+
+
+class Ending(NamedTuple):
+    """Why a case gave nothing to compare."""
+
+    status: str  # skipped, no-kernel, gone, invariant, raised, crash or timeout
+    message: str = ""
+
+
+class Look(NamedTuple):
+    """A second look."""
+
+    replay: "Tensors"  # how far the accepted flips move each output
+    rerun: "Tensors | None" = None  # the outputs of the run that made them, if its bits were others
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    setting: Setting
+    case_id: str
+    run: Produced | Ending
+    outputs: "Tensors" = field(default_factory=dict)
+    golden: ExpectedGolden | None = None
+    stored: Expected | None = None  # the reference in the lock
+    stored_envelopes: Mapping[str, "Tensors"] = field(default_factory=dict)
+    computed: Expected | None = None  # the reference that this run computed, from today's code
+    computed_envelopes: Mapping[str, "Tensors"] = field(default_factory=dict)
+    look: Look | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Known bits need no comparison, unless the reference that they once passed may have changed."""
+        run, golden = self.run, self.golden
+        if not (isinstance(run, Produced) and golden and golden.knows(run)):
+            return False
+        same_reference = self.stored is None or self.stored.digest == golden.reference
+        return not run.has_reference or (same_reference and golden.is_current(run))
+
+    def without_golden(self) -> "Evidence":
+        return dataclasses.replace(self, golden=None)
+
+    def without_records(self) -> "Evidence":
+        """As if the case had never been recorded."""
+        return dataclasses.replace(self, golden=None, stored=None, stored_envelopes={})

@@ -1,0 +1,104 @@
+"""Sets all the outputs of one case against one expectation, each under its own tolerance."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from goldmatrix.cell import Target
+from goldmatrix.judge.compare import compare, mismatch
+from goldmatrix.judge.difference import difference
+from goldmatrix.judge.policy import Policy, Rule
+from goldmatrix.judge.tolerance import Derived, Fixed, Tolerance, rms_of
+from goldmatrix.results import Against, Comparison, Difference
+from goldmatrix.tensors import FLOATS, Tensor
+
+if TYPE_CHECKING:
+    from goldmatrix.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class Judge:
+    """The policy, as it applies to one case on one target."""
+
+    policy: Policy
+    target: Target
+    case_id: str
+    dtype: str
+    envelope: "Tensors"  # empty if there is none
+
+    def compare(self, outputs: "Tensors", expected: "Tensors", against: Against) -> list[Comparison]:
+        comparisons = [
+            Comparison(output=n, against=against, fault="missing") for n in expected if n not in outputs
+        ]
+        for name, actual in outputs.items():
+            if name not in expected:
+                comparisons.append(Comparison(output=name, against=against, fault="extra"))
+            elif different := mismatch(name, actual, expected[name], against):
+                comparisons.append(different)
+            else:
+                wanted = self._expected(name, expected[name])
+                weakest = self.policy.limits.inconclusive
+                each = [
+                    compare(name, actual, wanted, against, tolerance, weakest)
+                    for tolerance in self._tolerances(name, actual, wanted, against)
+                ]
+                comparisons.append(next((c for c in each if c.fault), each[0]))
+        return sorted(comparisons, key=lambda comparison: comparison.output)
+
+    def differences(
+        self, outputs: "Tensors", expected: "Tensors", against: Against
+    ) -> list[tuple[Comparison, Difference]]:
+        return [(c, self.difference(outputs, expected, c)) for c in self.compare(outputs, expected, against)]
+
+    def difference(self, outputs: "Tensors", expected: "Tensors", comparison: Comparison) -> Difference:
+        """The kind of difference behind one of the comparisons that ``compare`` gave."""
+        if comparison.fault not in (None, "values", "nonfinite"):
+            return Difference(kind="structure")
+        name, actual = comparison.output, outputs[comparison.output]
+        wanted = self._expected(name, expected[name])
+        tolerances = self._tolerances(name, actual, wanted, comparison.against)
+        used = next(t for t in tolerances if t.name == comparison.tolerance)
+        return difference(actual, wanted, comparison, used)
+
+    def _expected(self, name: str, recorded: Tensor) -> Tensor:
+        """A second look moves the reference by what the run's own decisions do to it."""
+        if (shift := self._part(f"shift/{name}", recorded)) is None:
+            return recorded
+        return Tensor.from_values((recorded.values() + shift.values()).reshape(shift.data.shape), shift.dtype)
+
+    def _tolerances(
+        self, name: str, actual: Tensor, expected: Tensor, against: Against
+    ) -> Iterator[Tolerance]:
+        """There are two only where a stored rough envelope caps a computed one."""
+        if rule := self.policy.override_for(self.target, self.case_id, name, actual.dtype):
+            yield Fixed(rule, actual.dtype, rms_of(expected, actual.dtype) if rule.rms else 0.0, "override")
+            return
+        spread = math.sqrt(2) if against == "golden" else 1.0
+        sigma, moved = (self._part(f"{part}/{name}", actual) for part in ("sigma", "moved"))
+        if sigma:
+            freedom = float(self.envelope[f"freedom/{name}"].data)
+            yield Derived(sigma, freedom, actual.dtype, self.dtype, self.policy.limits, spread)
+        elif actual.dtype not in FLOATS:
+            yield Fixed(Rule(), actual.dtype, 0.0, "exact")
+        if actual.dtype in FLOATS and (moved or not sigma):
+            bits = self.envelope.get(f"bits/{name}")
+            has_products = bits is None or int(bits.data) < FLOATS["float32"].bits
+            rule, bias = self.policy.fixed_for(
+                self.target, self.dtype, actual.dtype, has_products=has_products
+            )
+            scale, factor = rms_of(expected, actual.dtype), self.policy.limits.element * spread
+            yield Fixed(rule, actual.dtype, scale, "fixed", moved=moved, moved_factor=factor, bias=bias)
+
+    def _part(self, key: str, actual: Tensor) -> Tensor | None:
+        found = self.envelope.get(key)
+        return found if found and found.data.shape == actual.data.shape else None
+
+
+def sensitivity_of(comparisons: Sequence[Comparison]) -> float | None:
+    """The smallest relative error that would fail in whichever output it arose."""
+    best: dict[str, float] = {}
+    for c in comparisons:
+        if c.sensitivity is not None:
+            best[c.output] = min(c.sensitivity, best.get(c.output, math.inf))
+    return max(best.values(), default=None)

@@ -1,0 +1,85 @@
+"""The sentences that go with a verdict."""
+
+import math
+from collections.abc import Sequence
+
+from goldmatrix.cell import Target
+from goldmatrix.judge.evidence import Evidence
+from goldmatrix.results import Comparison, Produced
+from goldmatrix.sentences import MOST_OUTPUTS, counted, some
+
+INPUTS_WITHOUT_EDIT = (
+    "Its source is the same. If t.tensor or keep_weights got values that torch computed, "
+    "their last bits differ between machines: compute them after t.tensor, or load them from a file. "
+    "If it draws values in the shape of a result, that shape may be wrong on this stack."
+)
+NO_LIMIT = "rounding alone can turn each of its values into anything, so no result could have failed"
+SAME_KERNELS = (
+    "it computes in float64 or in integers, so its reference ran the very kernels under test. "
+    "Give it a formula in reference=, or record it with update-golden on a stack that you trust"
+)
+OWN_FORMULA = (
+    "No reference was stored, so the stack under test computed the formula in reference= on its CPU."
+)
+
+
+def agreement(comparisons: Sequence[Comparison]) -> str:
+    worst = max(comparison.margin for comparison in comparisons)
+    evidence = " and the ".join(dict.fromkeys(comparison.against for comparison in comparisons))
+    return f"agrees with the {evidence}; the largest error is {worst:.0%} of its limit"
+
+
+def vagueness(comparisons: Sequence[Comparison]) -> str:
+    names = some([comparison.output for comparison in comparisons if comparison.inconclusive], MOST_OUTPUTS)
+    return f"{names}: within the limit, but rounding at this precision is so large that this proves little"
+
+
+def outdated(evidence: Evidence, run: Produced) -> str:
+    if evidence.golden and evidence.golden.is_current(run) and evidence.stored is None:
+        return "the reference of its golden is no longer in the lock, and it doesn't give what was recorded"
+    return "it was edited, and no longer gives what was recorded"
+
+
+def blank(names: Sequence[str]) -> str:
+    return (
+        f"{some(names, MOST_OUTPUTS)}: empty, or nothing but NaN and infinity, so no value was compared. "
+        'If that is meant, call t.allow("empty") or t.allow("nonfinite") in the case'
+    )
+
+
+def nothing_compared(target: Target) -> str:
+    return f"it has no golden for {target} and no reference, so nothing was compared"
+
+
+def reference_failure(run: Produced) -> str:
+    if run.reference_fault_is_ours:
+        return (
+            f"the case ran, but goldmatrix could not compute its float64 reference: {run.reference_fault}\n"
+            "That is no fault of the case. Until it is mended, give @case(reference=...) a formula or None."
+        )
+    return (
+        f"its float64 reference failed: {run.reference_fault}\n"
+        "Make the case follow t.dtype, or give @case(reference=...) another function or None."
+    )
+
+
+def may_be_the_wrong_side(release: str, what: str) -> str:
+    return (
+        f"The older torch {release} recorded the {what}, and no independent reference checked it, "
+        f"so the {what} may be the wrong side. A formula in reference= would tell."
+    )
+
+
+def lost_to_tf32(under_tf32: Sequence[Comparison], in_float32: Sequence[Comparison], precision: str) -> str:
+    """More for the reason of an inconclusive case; empty if float32 would do no better."""
+    vaguest = max((c for c in under_tf32 if c.inconclusive), key=lambda comparison: comparison.noise)
+    noises = [vaguest.noise, *(c.noise for c in in_float32 if c.output == vaguest.output)]
+    with_tf32, without = (round(-math.log10(min(1.0, max(noise, 1e-16)))) for noise in noises)
+    if without <= with_tf32:
+        return ""
+    digits = counted(with_tf32, "digit") if with_tf32 else "no digit"
+    switches = ["cuda.matmul", "cudnn"] if precision == "tf32" else ["cudnn"]
+    return (
+        f". TF32 keeps {digits} here, and float32 keeps {without}. "
+        f"To turn TF32 off: {'; '.join(f'torch.backends.{name}.allow_tf32 = False' for name in switches)}"
+    )

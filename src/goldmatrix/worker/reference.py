@@ -1,0 +1,219 @@
+"""Computes a case's float64 reference, and its envelopes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Sequence
+
+import torch
+
+from goldmatrix.protocol import Arithmetic
+from goldmatrix.tensors import FLOATS
+from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError, Skipped
+from goldmatrix.worker.collect import Case
+from goldmatrix.worker.conditioning import bits_allowed, rough_envelope
+from goldmatrix.worker.evaluation import Evaluator, Run
+from goldmatrix.worker.outputs import difference
+from goldmatrix.worker.switches import HAS_DISPATCH_MODES
+
+if TYPE_CHECKING:
+    from goldmatrix.tensors import Tensors
+    from goldmatrix.worker.conditioning import Jitter
+
+
+class OurFaultError(Exception):
+    """The function runs in float64 by itself, but not under the modes that watch it."""
+
+
+class Reference:
+    def __init__(self, evaluator: Evaluator, case: Case) -> None:
+        assert case.definition.reference is not None
+        self._evaluator, self._case, self._function = evaluator, case, case.definition.reference
+        self._is_widened = False
+
+    def compute(self) -> Run:
+        first = self._first_run()
+        second = self._run(self._function, self._mode(), seed_offset=1)
+        # Threads and alignment can move the last bits.
+        largest, relative = difference(first.outputs, second.outputs)
+        if largest > 1e-12 and relative > 1e-6:
+            raise DefinitionError(f"its outputs change with the global random seed. {UNPORTABLE_DRAWS}")
+        return first
+
+    def is_rerun(self, run: Run) -> bool:
+        """Whether the reference is the same computation as the case, in the same dtypes."""
+        if self._case.has_formula or run.has_ways:
+            return False
+        if self._case.dtype in FLOATS and self._case.dtype != "float64":
+            return not (
+                run.has_float_inputs or any(output.dtype in FLOATS for output in run.outputs.values())
+            )
+        return not self._is_widened
+
+    def envelopes(self, run: Run, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
+        return self._envelopes(arithmetics) or self._rough_envelopes(run, arithmetics)
+
+    def case_in_float64(self, mode: ContextManager[Any]) -> Tensors:
+        """Not widened, so that an envelope's runs see the dtypes that the case asks for."""
+        run = self._run(self._case.definition.function, mode)
+        # NumPy's arithmetic gets no noise, so its results fall back to the fixed tolerance.
+        return {name: tensor for name, tensor in run.outputs.items() if name not in run.from_numpy}
+
+    def _run(self, function: Callable[..., Any], mode: ContextManager[Any], **options: Any) -> Run:
+        with _eager():
+            return self._evaluator.evaluate(self._case, function, mode, reference=True, **options)
+
+    def _first_run(self) -> Run:
+        if not HAS_DISPATCH_MODES:
+            return self._run(self._function, self._mode())
+        from goldmatrix.worker.reference_mode import ReferenceMode
+
+        if self._case.group:  # every rank must make the same runs, whatever it computes
+            self._is_widened = True
+            return self._run(self._function, self._mode())
+        # As it is written first. What the case caches then has the values that it has in the cell.
+        mode, ran_as_written = ReferenceMode(), False
+        try:
+            run, ran_as_written = self._run(self._function, mode), True
+            if not mode.met_narrow_floats:
+                return run
+        except DefinitionError:
+            raise
+        except Exception:  # as a rule, it mixes float64 with a float32 tensor of its own
+            traceback.print_exc()
+        self._is_widened = True
+        try:
+            return self._run(self._function, self._mode())
+        except DefinitionError:
+            raise
+        except Exception as error:
+            if not ran_as_written and self._runs_unwatched():
+                raise OurFaultError from error
+            raise
+
+    def _runs_unwatched(self) -> bool:
+        try:
+            self._run(self._function, contextlib.nullcontext())
+        except Exception:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _mode(self) -> Iterator[None]:
+        if not HAS_DISPATCH_MODES:
+            with _without_float32(self._case.dtype):
+                yield
+            return
+        from goldmatrix.worker.reference_mode import ReferenceMode
+        from goldmatrix.worker.widening import Widening
+
+        with ReferenceMode(), Widening() if self._is_widened else contextlib.nullcontext():
+            yield
+
+    def _envelopes(self, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
+        if not (arithmetics and HAS_DISPATCH_MODES):
+            return {}
+        from goldmatrix.worker.envelope import envelopes
+        from goldmatrix.worker.widening import Widening
+
+        @contextlib.contextmanager
+        def widened(mode: ContextManager[Any]) -> Iterator[None]:
+            with mode, Widening():
+                yield
+
+        ways: list[Callable[[ContextManager[Any]], Tensors]] = [self.case_in_float64]
+        if self._is_widened:  # for a case that can't mix float64 with its own float32 tensors
+            ways.append(lambda mode: self.case_in_float64(widened(mode)))
+        for evaluate in ways:
+            try:
+                return envelopes(evaluate, self._case.dtype, arithmetics, in_lockstep=bool(self._case.group))
+            except Skipped:
+                return {}
+            except Exception:
+                if self._case.group:
+                    raise  # the other ranks are waiting for this one
+                # The reference stands. The judge falls back to the fixed tolerance, and says so.
+                traceback.print_exc()
+        return {}
+
+    def _rough_envelopes(self, run: Run, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
+        def evaluate(jitter: Jitter) -> Tensors:
+            return self._run(self._function, self._mode(), jitter=jitter).outputs
+
+        in_torch = functools.partial(self._run, self._case.definition.function, contextlib.nullcontext())
+        try:
+            return {
+                a.rough_key: rough_envelope(
+                    evaluate, run.outputs, self._case.dtype, bits_allowed(in_torch, a)
+                )
+                for a in arithmetics
+            }
+        except (Exception, Skipped):
+            if self._case.group:
+                raise
+            traceback.print_exc()  # such as a check that probabilities sum to one
+            return {}
+
+
+@contextlib.contextmanager
+def _eager() -> Iterator[None]:
+    """A compiled reference would share the compiler's faults. Some releases compile under any mode."""
+    with contextlib.ExitStack() as stack:
+        # For a function that is compiled from now on. Importing the compiler to tell it would take seconds.
+        stack.enter_context(_replaced(os.environ, "TORCHDYNAMO_DISABLE", "1"))
+        if frames := sys.modules.get("torch._dynamo.eval_frame"):
+            if set_stance := getattr(getattr(torch, "compiler", None), "set_stance", None):
+                stack.enter_context(set_stance("force_eager"))
+            else:
+                # config.disable would make the compiler skip those functions for good, in later cases too.
+                native = torch._C._dynamo.eval_frame
+                install = native.set_eval_frame
+                for module in (frames, native):
+                    stack.enter_context(_replaced(vars(module), "set_eval_frame", lambda _: install(None)))
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(mapping: Any, key: str, value: object) -> Iterator[None]:
+    before = mapping.get(key)
+    mapping[key] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del mapping[key]
+        else:
+            mapping[key] = before
+
+
+@contextlib.contextmanager
+def _without_float32(dtype: str) -> Iterator[None]:
+    """What a torch before 2.0 can do of widening.py. It has no envelope to allow for a narrower dtype."""
+    if dtype == "float64":
+        yield
+        return
+
+    def widening(method: Callable[..., Any]) -> Callable[..., Any]:
+        def cast(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            return result.double() if getattr(result, "dtype", None) == torch.float32 else result
+
+        return cast
+
+    casts = {name: widening(getattr(torch.Tensor, name)) for name in ("float", "to", "type")}
+    inherited = casts.keys() - vars(torch.Tensor).keys()
+    own = {name: vars(torch.Tensor)[name] for name in casts.keys() - inherited}
+    torch.set_default_dtype(torch.float64)  # the next case puts it back
+    try:
+        for name, cast in casts.items():
+            setattr(torch.Tensor, name, cast)
+        yield
+    finally:
+        for name in casts:
+            delattr(torch.Tensor, name)
+        for name, method in own.items():
+            setattr(torch.Tensor, name, method)
