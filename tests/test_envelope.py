@@ -177,15 +177,19 @@ def test_cancellation_is_inconclusive():
     assert Bench(cancels, "float32").verdict() == "inconclusive"
 
 
-def test_an_index_may_flip_only_where_rounding_can_flip_it():
-    def best(t):
-        x = t.randn(2000, 64) @ t.randn(64, 10)
-        return x.argmax(1)
+@pytest.mark.parametrize(
+    "choose", [torch.argmax, lambda x, dim: x.max(dim).indices, lambda x, dim: x.kthvalue(3, dim).indices]
+)
+def test_an_index_must_select_a_value_that_nearly_ties(choose):
+    bench = Bench(lambda t: choose(t.randn(2000, 64) @ t.randn(64, 10), 1), "bfloat16")
+    flipped = bench.outputs["output"].data != bench.reference["output"].data
+    assert (flipped.any(), bench.verdict()) == (True, "new")
 
-    bench = Bench(best, "bfloat16")
-    assert (bench.outputs["output"].data != bench.reference["output"].data).any()
-    assert bench.verdict() == "new"
-    assert bench.verdict(scaled_by=0) == "failed"
+    def another(values):
+        return np.where(flipped, (values + 5) % 10, values)
+
+    assert bench.result(another).verdict == "failed"
+    assert bench.result(another, second_look=False).verdict == "inconclusive"
 
 
 def test_the_reference_is_safe_from_a_layout_bug():
@@ -251,3 +255,22 @@ def test_an_integer_result_that_never_repeats_is_not_taken_for_rounding():
 
 def test_exact_zeros_in_a_wider_dtype_are_conclusive():
     assert Bench(lambda t: t.rand(9).floor().double(), "float32").verdict() == "new"
+
+
+@pytest.mark.parametrize(("dtype", "levels", "wrong"), [("float32", 30_000, 1), ("bfloat16", 200, 4)])
+def test_an_integer_may_move_only_as_far_as_rounding_can_move_it(dtype, levels, wrong):
+    def image(t):
+        return ((t.randn(400, 16) @ t.randn(16, 400) / 4).sigmoid() * levels).round().short()
+
+    bench = Bench(image, dtype)
+    assert (bench.outputs["output"].data != bench.reference["output"].data).any()
+    assert (bench.verdict(), bench.verdict(scaled_by=0)) == ("new", "failed")
+    assert bench.result(lambda values: values + wrong).verdict == "failed"
+    flippable = bench.envelope["sigma/output"].data > 0
+    assert bench.result(lambda values: values + 30 * flippable).verdict == "failed"
+
+
+def test_integers_that_all_lie_at_a_tie_may_each_take_one_step():
+    bench = Bench(lambda t: (t.tensor(np.arange(3000.0)) / 255 * 0.1 * 2550).floor().long(), "float32")
+    assert (bench.outputs["output"].data != bench.reference["output"].data).mean() > 0.03
+    assert (bench.verdict(), bench.result(lambda values: values + 3).verdict) == ("new", "failed")

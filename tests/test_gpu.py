@@ -10,7 +10,7 @@ import torch
 from goldmatrix.cell import Cell
 from goldmatrix.protocol import Arithmetic
 from goldmatrix.results import Image
-from goldmatrix.runners import contradictions
+from goldmatrix.runners import Host, contradictions
 from goldmatrix.worker.fingerprint import lacking_kernels
 from support.gpus import A100, FAKE_GPU, machine_with
 from support.nvidia import compile_library
@@ -159,3 +159,46 @@ def test_validate_takes_the_gpu_and_skips_what_it_lacks(node):
     )
     assert done.cell["target"] == "sm75-strict"
     assert done.verdicts == {"softmax": "new", "softmax[bfloat16]": "skipped"}
+
+
+def test_a_case_that_leaves_the_gpu_idle_gets_no_verdict_or_golden_for_it(node):
+    node.suite(
+        PRODUCT,
+        "@case\ndef forgets_the_device(t):\n    return torch.linspace(0, 1, 9, dtype=t.dtype).exp()\n",
+        "@case\ndef leaves_at_once(t):\n    return t.randn(9).cpu().exp()\n",
+        "@case\ndef comes_back(t):\n    return t.randn(9).exp_().cpu().numpy()\n",
+    )
+    done = node("update-golden", "--precision", "tf32").expect(0, "2 added, 2 skipped")
+    assert "never touched the GPU" in done.cases["leaves_at_once"]["reason"]
+    assert list(node.entries("sm80-tf32")) == ["mine::comes_back[float32]", "mine::product[float32]"]
+
+
+@pytest.mark.parametrize("build", ["cuda", "hip"])
+def test_a_broken_driver_is_no_pass_on_the_cpu(workspace, build):
+    workspace.suite(PRODUCT)
+    workspace.write(
+        "site/sitecustomize.py",
+        f"""
+        import sys
+        if sys.orig_argv[1].endswith("main.py"):
+            import torch
+            def init():
+                raise RuntimeError("Error 804: forward compatibility was attempted")
+            torch.version.{build}, torch.cuda.init = "12.6", init
+        """,
+    )
+    validate, broken = ["validate", "--python", workspace.command[0]], machine_with() | {"FAKE_GPUS": ""}
+    workspace.environment["PYTHONPATH"] = str(workspace.folder / "site")
+    workspace(*validate, **broken).expect(3, "couldn't communicate with the NVIDIA driver", "Error 804")
+    if build == "cuda":
+        workspace(*validate, "--cpu", "native", **broken).expect(0)
+    if not Host().sign_of_gpu:
+        workspace(*validate).expect(0, "PASSED: 1 cell passed, and only the CPU was judged")
+
+
+@pytest.mark.parametrize(("name", "is_gpu"), [("nvidia0", True), ("kfd", True), ("nvidiactl", False)])
+def test_a_device_file_shows_a_gpu_where_there_is_no_nvidia_smi(monkeypatch, tmp_path, name, is_gpu):
+    (tmp_path / name).touch()
+    monkeypatch.setattr("goldmatrix.runners.host.DEVICES", tmp_path)
+    monkeypatch.setenv("PATH", "")
+    assert Host().sign_of_gpu == (f"{tmp_path / name} exists" if is_gpu else "")

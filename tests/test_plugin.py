@@ -50,7 +50,7 @@ def test_goldens_are_recorded_under_xdist_and_judged_by_the_policy(workspace, py
     workspace.write("matrix.yaml", f"store: {bucket.url}\nmatrix: {{cpu: native, torch: 2.13.0}}")
     workspace.write("tests/test_model.py", TESTS)
     pytest_in("-k", "ramp").expect(
-        1, "2 failed", "It has no golden for ", "'tests/test_model.py::test_ramp[3]' --update-golden"
+        1, "2 failed", "it has no golden for ", "'tests/test_model.py::test_ramp[3]' --update-golden"
     )
     pytest_in("-n2", "--update-golden", BROKEN="1").expect(
         1, "5 added, 1 not recorded", "Review and commit golden/"
@@ -157,3 +157,23 @@ def test_loading_it_imports_nothing_heavy(workspace, pytest_in):
         """,
     )
     assert "goldmatrix" not in pytest_in().expect(0, "1 passed").text
+
+
+def test_a_check_needs_values_and_sees_a_common_error_in_bfloat16(workspace, pytest_in):
+    workspace.write(
+        "test_weak.py",
+        """
+        import os, pytest, torch
+
+        def test_halves(golden):
+            golden.check((torch.linspace(-3, 3, 64).sin() * float(os.environ.get("PLANTED", 1))).bfloat16())
+
+        @pytest.mark.parametrize("allow", [(), ("empty", "nonfinite")])
+        @pytest.mark.parametrize("size", [0, 3])
+        def test_blank(golden, size, allow):
+            golden.check(torch.full([size], torch.nan), allow=allow)
+        """,
+    )
+    pytest_in("--update-golden").expect(1, "2 failed, 3 passed", "3 added", 'add allow="empty"')
+    pytest_in(PLANTED="1.03").expect(1, "3 failed, 2 passed", "have a common sign")
+    pytest_in("--golden-dir", "goldne").expect(1, "goldne doesn't exist")

@@ -79,7 +79,8 @@ def test_whatever_goes_wrong_in_a_case_costs_that_case(workspace):
 
         @case
         def float32_only(t):
-            return t.randn(2, 2) @ torch.eye(2)
+            assert t.dtype == torch.float32
+            return t.randn(2)
 
         @case
         def overflows(t):
@@ -96,7 +97,7 @@ def test_whatever_goes_wrong_in_a_case_costs_that_case(workspace):
         "inherits_nothing": "new",
         "overflows": "failed",
     }
-    assert "computed one on its CPU" in done.cases["meddles"]["notes"][0]
+    assert "can't show a logic bug" in done.cases["meddles"]["notes"][0]
     assert not [path for path in done.folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
     report = ElementTree.parse(done.folder / "junit.xml").getroot()
@@ -168,7 +169,8 @@ def test_known_issues_cover_only_what_they_name(workspace):
         ("undefined_name", [], 2, "mine.py:8: NameError"),
         ("import absent_package" + PRODUCT, [], 3, "No module named 'absent_package'"),
         ("@case\ndef f(t):\n    skip('no')", [], 3, "so that proves nothing"),
-        ("@case(reference=None)\ndef f(t):\n    return t.randn(1)", [], 3, "so that proves nothing"),
+        ("@case(reference=None)\ndef f(t):\n    return t.randn(1)", [], 3, "nothing was compared"),
+        ("@case\ndef f(t):\n    return (t.randn(99) + 1e7) - 1e7", [], 3, "skipped or inconclusive"),
     ],
     ids=lambda value: str(value)[-25:],
 )

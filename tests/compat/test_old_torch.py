@@ -55,10 +55,24 @@ def test_without_stored_envelopes_it_uses_the_fixed_tolerance_and_says_so(worksp
     }
 
 
+def test_float32_in_a_case_is_not_its_own_reference(workspace, python):
+    workspace.suite("""
+        @case(params={"how": ["cast", "factory"], "gain": [1, 2]})
+        def narrow(t, how, gain):
+            x = t.randn(8).float() if how == "cast" else torch.linspace(0, 1, 8)
+            return x.exp() * (gain if x.dtype == torch.float32 else 1)
+    """)
+    assert (
+        list(workspace("validate", "--python", python).expect(1).verdicts.values()) == ["new", "failed"] * 2
+    )
+
+
 def test_a_cuda_build_that_cant_use_the_gpu_never_passes_on_the_cpu(workspace, python):
     workspace.suite(PRODUCT)
     workspace.environment |= machine_with(A100)
-    workspace("validate", "--python", python).expect(3, "built for CUDA, but can't use this machine's GPU")
+    workspace("validate", "--python", python).expect(
+        3, "built for a GPU, but can't use this machine's", "Found no NVIDIA driver"
+    )
     workspace("validate", "--python", python, "--gpu", "a100").expect(3, "Found no NVIDIA driver")
 
 

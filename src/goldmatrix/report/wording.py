@@ -75,7 +75,8 @@ def next_command(results: Results, cell: CellResult, case: CaseResult, run: str)
     if case.suite == STACK_SUITE:
         command = ["run", *cell.rerun]
     elif case.ended == "gone":  # only a run of the whole suite notices that
-        command = ["update-golden", *cell.rerun, *suite, "--reason", "WHY"]
+        chosen = suite if case.suite in results.suites else []
+        command = ["update-golden", *cell.rerun, *chosen, "--reason", "WHY"]
     elif case.verdict == "stale":
         command = ["update-golden", *selection, "--reason", "WHY"]
     elif case.verdict in ("failed", "inconclusive") and case.produced:

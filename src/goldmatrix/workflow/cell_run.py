@@ -7,7 +7,7 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -197,17 +197,23 @@ class CellRun:
             for name, fault in faults_of_stack(ready.fingerprint, loader.arithmetic).items()
         }
         if not request.keyword:
-            declared = {case.id for case in cases}
-            recorded = (
-                i
-                for suite in self._context.suites
-                if suite not in ready.unloadable
-                for i in loader.recorded_ids(suite)
-            )
-            endings |= {i: Ending("gone") for i in recorded if i not in declared and request.wants_case(i)}
+            gone = self._gone(loader, cases, self._context.suites.keys() - ready.unloadable.keys())
+            endings |= {case_id: Ending("gone") for case_id in gone if request.wants_case(case_id)}
         self._verdicts |= {i: verdict(loader.evidence(i, ending)) for i, ending in endings.items()}
         later = set(self._spread_out())
         return [Order(case.id, self._time_limit(case)) for case in self._cases.values() if case not in later]
+
+    def _gone(self, loader: EvidenceLoader, cases: Sequence[CaseInfo], suites: Collection[str]) -> list[str]:
+        """The recorded cases that the suites no longer declare, also those of a file that was renamed."""
+        recorded = {suite: loader.recorded(suite) for suite in sorted(suites)}
+        if not (self._context.request.suite or all(recorded.values())):
+            unrecorded = {(c.id.partition("::")[2], c.source) for c in cases if not recorded[suite_of(c.id)]}
+            present = {*self._context.suites, *self._project.named_suites()}
+            for suite in sorted({suite for _, suite in self._context.locks.names()} - present):
+                entries = loader.recorded(suite)
+                if any((i.partition("::")[2], entry.source) in unrecorded for i, entry in entries.items()):
+                    recorded[suite] = entries
+        return sorted({i for entries in recorded.values() for i in entries} - {case.id for case in cases})
 
     def _time_limit(self, case: CaseInfo) -> float:
         slowdown = _EMULATION_SLOWDOWN if self._cell.emulated else 1

@@ -62,10 +62,9 @@ class EvidenceLoader:
             return None
         return self._locks.references(suite_of(case_id)).get(case_id)
 
-    def recorded_ids(self, suite: str) -> list[str]:
-        return sorted(
-            self._locks.goldens(str(self.target), suite).keys() | self._locks.references(suite).keys()
-        )
+    def recorded(self, suite: str) -> dict[str, Golden | Reference]:
+        """The cases that have a golden for this target, or a reference."""
+        return {**self._locks.references(suite), **self._locks.goldens(str(self.target), suite)}
 
     def evidence(self, case_id: str, run: Produced | Ending) -> Evidence:
         golden, stored = self.golden(case_id), self.stored_reference(case_id, run)

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from support import stacks
@@ -23,3 +25,27 @@ def test_explain_names_the_faulty_gather_of_2_3_inside_a_model(workspace):
     workspace("validate", "--python", stacks.torch_2_3_0()).expect(1)
     done = workspace("explain", "runs/latest", "routed").expect(0, "Wrong: 1 of", "It fails in this cell")
     done.expect(0, "goes wrong\n  aten.gather in Sequential.2 (Router), at suites/mine.py:")
+
+
+def test_the_reference_of_a_compiled_case_is_eager(workspace):
+    workspace.suite("""
+        def faulty(graph, inputs):
+            return lambda *arguments: [y * 1.5 for y in graph(*arguments)]
+
+        early = torch.compile(lambda x: x.sin() + 1, backend=faulty)
+
+        @case(params={"when": ["on import", "in the case"]})
+        def compiled(t, when):
+            function = early if when == "on import" else torch.compile(lambda x: x.cos() + 1, backend=faulty)
+            return function(t.randn(8))
+
+        @case
+        def upcast(t):
+            return torch.func.hessian(lambda x: (x.cos() * x).sum())(t.randn(5).float())
+    """)
+    for python in (stacks.torch_2_3_0(), sys.executable):
+        assert list(workspace("validate", "--python", python).expect(1).verdicts.values()) == [
+            "failed",
+            "failed",
+            "new",
+        ]
