@@ -1,22 +1,128 @@
-"""Keeps secrets out of logs, images and workers."""
+"""Keeps secrets out of logs, results, images and workers. The worker shares this module."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+import urllib.parse
+from typing import TYPE_CHECKING
 
-_SECRET_NAME = re.compile(
-    r"^AWS_|^MINIO_|SECRET|PASSW|CREDENTIAL|(^|_)(TOKEN|KEY|JWT|AUTH|APIKEY|PASS|PAT)S?(_|$)|_PWD$", re.I
+if TYPE_CHECKING:
+    from collections.abc import Collection, Mapping
+
+# This variable lists those that the user passed by name, so that the worker can mask their values.
+PASSED_NAMES = "GOLDMATRIX_MASKED"
+
+_STORE_NAME = re.compile(r"AWS_|MINIO_", re.I)
+_SECRET_NAME = re.compile(r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|_PWD$|CONNECTION_?STRING", re.I)
+# These words have other meanings too, above all in machine learning.
+_DOUBTFUL_NAME = re.compile(
+    r"(TOKEN|JWT|AUTH|PASS)S?\d*$"
+    r"|(^|_|API|APP|ACCESS|ACCOUNT|AUTH|DEPLOY|LICEN[CS]E|MASTER|PRIVATE|SIGNING|SSH)"
+    r"(TOKEN|KEY|JWT|AUTH|AUTHORIZATION|PASS|PAT|CRED|BEARER|COOKIE|WEBHOOK)S?\d*(_|$)",
+    re.I,
 )
+_ORDINARY_WORDS = re.compile(
+    r"(?<![A-Z])((MAX|MIN|NUM)_([A-Z]+_)?(TOKEN|KEY)S|(PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP|SPECIAL)_TOKENS?"
+    r"|(TOKEN|KEY)S?_(COUNT|LIMIT|BUDGET|LEN|LENGTH|SIZE|DIM|PER)|(SORT|CACHE)_KEYS?"
+    r"|((FOR|BACK)WARD_|BY|COM)PASS)(?![A-Z])",
+    re.I,
+)
+_SETTING = re.compile(r"-?\d{0,3}(\.\d+)?|true|false|yes|no|on|off|none", re.I)
+_SHORTEST_SECRET, _SHORTEST_INSIDE_A_WORD = 4, 8
+
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
-_URL_QUERY = re.compile(r"""(://[^\s?]*\?)[^\s'"]+""")  # as of a presigned URL
+_URL_QUERY = re.compile(r"""(://(?:(?!://)[^\s?])*\?)[^\s'"]+""")  # as of a presigned URL
+_URL_PASSWORD = re.compile(r"""://[^/\s:@'"]*:(?!\d+[/'"])([^\s@]{1,200})@""")  # it may hold a slash
+_SIGNED_QUERY = re.compile(r"[?&][\w-]*(sig|signature|token|key|secret|password|credential)=", re.I)
+_LABELLED = r"""['"]? ?[=:] ?)(?:'[^'\n]*'|"[^"\n]*"|[^\s,;&]+)"""
+# What follows each pattern's first group is masked. None goes past the end of a line.
+# Its key is a word that any match holds, which is far quicker to look for in a large log.
+_SECRETS_IN_TEXT = {
+    "@": r"""(://)[^/\s:@'"]*:(?!\d+[/'"])[^\s@]{1,200}(?=@)""",
+    "?": r"""(\?)[\w.%-]+=[^\s'"]+""",  # requests names a URL without its scheme and host
+    ": '": r"((?:nonnumeric port|base 10): ')[^'\n]*(?=@)",  # urllib takes a password for a port
+    "authorization": r"""(authorization['"]?[:=] ?b?['"]?(?:bearer|basic|token) )[^\s'"]+""",
+    "bearer": r"""(bearer )[^\s'"]{16,}""",
+    "passw": rf"(passw(?:or)?d{_LABELLED}",
+    "secret": rf"(secret{_LABELLED}",
+    "key": rf"((?:api|access|account|secret)[_-]?key{_LABELLED}",
+    "token": rf"((?:access|api|auth|hf|private|security|session)[_-]?token{_LABELLED}",
+}
 
 
 def without_logins(text: str) -> str:
     return _URL_QUERY.sub(r"\1***", _URL_WITH_LOGIN.sub("://***@", text))
 
 
-def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
+def encodable(text: str) -> str:
+    """Python holds an undecodable byte of a file's name as a character that UTF-8 can't write."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def without_secrets(variables: Mapping[str, str], passed: Collection[str] = ()) -> dict[str, str]:
+    left_out = withheld(variables, passed)
+    return {name: value for name, value in variables.items() if name not in left_out}
+
+
+def withheld(variables: Mapping[str, str], passed: Collection[str] = ()) -> list[str]:
+    """The names of those that no worker and no job inherits."""
+    return sorted(
+        name
         for name, value in variables.items()
-        if not _SECRET_NAME.search(name) and not _URL_WITH_LOGIN.search(value)
-    }
+        if name not in passed and (_STORE_NAME.match(name) or _is_secret(name, value) or _holds_login(value))
+    )
+
+
+def holds_secret(text: str, variables: Mapping[str, str]) -> bool:
+    """For text that can't be masked, such as an id. So it takes more evidence than ``Mask`` does."""
+    values = (value for name, value in _passed(variables).items() if _is_secret(name, value))
+    if any(len(value) >= _SHORTEST_INSIDE_A_WORD and value in text for value in values):
+        return True
+    return bool(_URL_PASSWORD.search(text) or _SIGNED_QUERY.search(text))
+
+
+class Mask:
+    """Makes text fit to be stored: with *** for each secret, and with no character that can't be written."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        passed = _passed(variables)
+        values: set[str] = set()
+        for name, value in variables.items():
+            values.update(_URL_PASSWORD.findall(value))
+            if name in passed or _is_secret(name, value):
+                # By lines, since a log is masked as it comes.
+                values.update(map(str.strip, encodable(value).splitlines()))
+                values.add(urllib.parse.quote(encodable(value), safe=""))
+        kept = (v for v in values if len(v) >= _SHORTEST_SECRET and not _SETTING.fullmatch(v))
+        self._values = sorted(kept, key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        text = encodable(text)
+        # First, since a value that is a URL would no longer match with its query masked.
+        for value in self._values:
+            if len(value) >= _SHORTEST_INSIDE_A_WORD:
+                text = text.replace(value, "***")
+            elif value in text:
+                text = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", "***", text)
+        text = without_logins(text)
+        lower = text.lower()
+        for word, pattern in _SECRETS_IN_TEXT.items():
+            if word in lower:
+                text = re.sub(pattern, r"\1***", text, flags=re.I)
+        return text
+
+
+def _passed(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: variables[name] for name in variables.get(PASSED_NAMES, "").split(",") if name in variables}
+
+
+def _holds_login(value: str) -> bool:
+    return bool(_URL_WITH_LOGIN.search(value) or _URL_PASSWORD.search(value))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if _SECRET_NAME.search(name):
+        return True
+    if _SETTING.fullmatch(value) or (re.search("TOKENS|TOKEN_ID", name, re.I) and value.isdecimal()):
+        return False
+    return bool(_DOUBTFUL_NAME.search(_ORDINARY_WORDS.sub("", name)))

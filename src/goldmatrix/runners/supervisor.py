@@ -15,6 +15,7 @@ from typing import Protocol
 from goldmatrix import protocol
 from goldmatrix.errors import UnavailableError, UsageError
 from goldmatrix.files import PACKAGE, write_text
+from goldmatrix.logins import encodable
 from goldmatrix.protocol import Event, Job, Order, Outcome, Ready, Refused, Started
 from goldmatrix.runtimes import Launch, Poll, Runtime, last_lines
 
@@ -54,7 +55,7 @@ def stage_worker(folder: Path) -> Path:
     for name in ("emulate", "worker"):
         shutil.copytree(PACKAGE / name, package / name, ignore=ignore, copy_function=shutil.copyfile)
         (package / name).chmod(0o755)  # the installation may be read-only
-    for name in ("__init__.py", "invariants.py", "protocol.py", "tensors.py"):
+    for name in ("__init__.py", "invariants.py", "logins.py", "protocol.py", "tensors.py"):
         shutil.copyfile(PACKAGE / name, package / name)
     (folder / "main.py").write_text(_ENTRY_POINT, encoding="utf-8")
     return folder / "main.py"
@@ -152,20 +153,19 @@ class Supervisor:
                     watch.allow(_START_SECONDS if pending else _EXIT_SECONDS)
             seconds = time.monotonic() - began
 
+        log = encodable(str(launch.log))
         if refusal:
             kind = UsageError if refusal.users_fault else UnavailableError
-            raise kind(f"{refusal.message}\n  Log: {launch.log}")
+            raise kind(f"{refusal.message}\n  Log: {log}")
         if watch.exit_code == -signal.SIGTERM and pending:  # as from a scheduler: no fault of the case
             raise UnavailableError("the worker was ended from outside, by SIGTERM")
         if watch.exit_code == -signal.SIGALRM and watch.was_paused and pending:
             return  # its own alarm ran on during the pause
         if current and watch.exit_code is None:
             limit = f"it passed its time limit of {pending[current].seconds:g} s"
-            finish(Outcome(current, "timeout", seconds, f"{limit}; {launch.log} shows where it stood"))
+            finish(Outcome(current, "timeout", seconds, f"{limit}; {log} shows where it stood"))
         elif current:
-            finish(
-                Outcome(current, "crash", seconds, f"the worker {_ending(watch.exit_code)}; see {launch.log}")
-            )
+            finish(Outcome(current, "crash", seconds, f"the worker {_ending(watch.exit_code)}; see {log}"))
         elif not worked:
             raise UnavailableError(
                 f"the worker {_ending(watch.exit_code)} before any case:{last_lines(launch.log)}"

@@ -1,16 +1,20 @@
 """What every runtime does: start the worker, watch it, and leave nothing of it behind."""
 
+import contextlib
 import hashlib
 import json
+import os
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from filelock import FileLock, Timeout
 
+from goldmatrix.logins import PASSED_NAMES, Mask, encodable
 from goldmatrix.results import Image
 
 Say = Callable[[str], None]
@@ -20,6 +24,39 @@ Poll = Callable[[], int | None]
 """The worker's exit code, or None while it runs. A signal is negative."""
 
 STOP_GRACE_SECONDS = 2
+_LOG_END_SECONDS = 5
+
+
+class MaskedLog:
+    """A pipe for a program's output. It adds to the file at ``path``, which never holds a secret."""
+
+    def __init__(self, path: Path, mask: Mask) -> None:
+        self.path, self._mask = path, mask
+        file = path.open("ab", buffering=0)
+        source, target = os.pipe()
+        self.pipe: BinaryIO = os.fdopen(target, "wb", buffering=0)
+        self._thread = threading.Thread(target=self._copy, args=(source, file), daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Completes the file, once the program has ended."""
+        self.pipe.close()
+        self._thread.join(_LOG_END_SECONDS)  # a child that left its process group may hold the pipe for ever
+
+    def _copy(self, source: int, file: BinaryIO) -> None:
+        def write(lines: bytearray) -> None:
+            with contextlib.suppress(OSError):  # a full disk must not leave the program waiting to print
+                file.write(self._mask(lines.decode(errors="backslashreplace")).encode())
+
+        # Only whole lines are masked, since a secret may come in pieces. A progress bar ends its own in \r.
+        unfinished = bytearray()
+        with file, os.fdopen(source, "rb", buffering=0) as output:
+            while piece := output.read(1 << 16):
+                if end := max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1:
+                    write(unfinished + piece[:end])
+                    unfinished.clear()
+                unfinished += piece[end:]
+            write(unfinished)
 
 
 @dataclass(frozen=True)
@@ -32,10 +69,22 @@ class Launch:
     writable: Sequence[Path] = ()
     readable: Sequence[Path] = ()
     network: bool = False
+    passed: Sequence[str] = ()  # the names of the caller's variables that it gets, with their values masked
 
     @property
     def variables(self) -> dict[str, str]:
-        return {**self.environment, **({"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {})}
+        return self.variables_from(os.environ)
+
+    def variables_from(self, caller: Mapping[str, str]) -> dict[str, str]:
+        variables = {name: caller[name] for name in self.passed if name in caller} | dict(self.environment)
+        if self.passed:
+            variables[PASSED_NAMES] = ",".join(self.passed)
+        if self.gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+        return variables
+
+    def open_log(self, caller: Mapping[str, str] = os.environ) -> AbstractContextManager[MaskedLog]:
+        return contextlib.closing(MaskedLog(self.log, Mask({**caller, **self.variables_from(caller)})))
 
     @property
     def mounts(self) -> dict[Path, bool]:
@@ -76,5 +125,6 @@ def last_lines(log: Path, count: int = 8) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 8192))
         output = re.split(r"(?m)^\$ .*", file.read().decode(errors="replace"))[-1]
-    lines = [line[:300] for line in re.sub(r"\x1b\[[\d;]*m", "", output).splitlines() if line.strip()]
-    return "".join(f"\n  | {line}" for line in lines[-count:]) + f"\n  Log: {log}"
+    output = Mask(os.environ)(re.sub(r"\x1b\[[\d;]*m", "", output))  # Slurm writes a job's log itself
+    lines = [line[:300] for line in output.splitlines() if line.strip()]
+    return "".join(f"\n  | {line}" for line in lines[-count:]) + f"\n  Log: {encodable(str(log))}"

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from goldmatrix.logins import without_secrets
+from goldmatrix.logins import encodable, withheld, without_secrets
 from goldmatrix.runtimes.base import Launch, Poll
 from goldmatrix.runtimes.modules import Modules
 from goldmatrix.runtimes.process import environment, process_group
@@ -36,15 +37,15 @@ class Interpreter:
 
     @property
     def name(self) -> str:
-        return f"{self.modules or ('venv' if self.isolated else 'python')} {self.python}"
+        return encodable(f"{self.modules or ('venv' if self.isolated else 'python')} {self.python}")
 
     @contextlib.contextmanager
     def start(self, launch: Launch) -> Iterator[Poll]:
         inherited = self.modules.variables if self.modules else environment(isolated=self.isolated)
-        variables = without_secrets(inherited) | launch.variables
+        variables = without_secrets(inherited) | launch.variables_from(inherited)
         command = [str(self.python), *launch.arguments]
-        with (
-            launch.log.open("ab") as log,
-            process_group(command, env=variables, cwd=launch.workdir, stdout=log) as process,
-        ):
-            yield process.poll
+        with launch.open_log(inherited) as log:
+            if names := withheld(inherited, variables):
+                log.pipe.write(os.fsencode(f"$ {shlex.join(command)}  # withheld: {', '.join(names)}\n"))
+            with process_group(command, env=variables, cwd=launch.workdir, stdout=log.pipe) as process:
+                yield process.poll

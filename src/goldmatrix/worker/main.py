@@ -14,10 +14,12 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Collection
 
 from goldmatrix import protocol
+from goldmatrix.logins import Mask, encodable, holds_secret
 from goldmatrix.protocol import Event, Job, Order, Ready, Refused, Started
+from goldmatrix.worker.masking import masked
 
 # The controller enforces time limits. The alarm only ends a worker whose controller was killed.
 _ORPHAN_SECONDS = 60
@@ -27,16 +29,17 @@ def main(folder: Path) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)  # logs where a case hung
     job = Job(**json.loads((folder / protocol.JOB_FILE).read_text(encoding="utf-8")))
+    mask = Mask(os.environ)
     with (folder / protocol.EVENTS_FILE).open("a", encoding="utf-8", buffering=1) as events:
 
         def log(event: Event) -> None:
-            events.write(protocol.encode_event(event))
+            events.write(protocol.encode_event(masked(event, mask)))
 
         try:
             _serve(job, folder, log)
         except Exception as error:
             traceback.print_exc()
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:1000]
+            cause = " ".join(mask(f"{type(error).__name__}: {error}").split())[:1000]
             log(Refused(f"the worker stopped, on Python {platform.python_version()}: {cause}", False))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -81,6 +84,8 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
             return log(Refused(describe(error), True))
         switches.denormals.note(f"once the suite {name} is imported")
     found["flushes_denormals"] = switches.denormals.cause
+    if fault := _unfit_id(cases):
+        return log(Refused(fault, True))
     log(Ready(found, [case.info()._asdict() for case in cases.values()], unloadable))
 
     executor = Executor(device, switches, Path(job.tensors))
@@ -94,6 +99,18 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
         if os.getppid() != parent or (outcome.status != "ok" and device == "cuda" and _is_poisoned()):
             break
     return ranks.stop()
+
+
+def _unfit_id(ids: Collection[str]) -> str:
+    """An id seeds the inputs and goes into git, so it can't be masked."""
+    together = "\n".join(ids)
+    if not holds_secret(together, os.environ) and encodable(together) == together:
+        return ""
+    unfit = next(i for i in ids if holds_secret(i, os.environ) or encodable(i) != i)
+    return (
+        f"the id {unfit} holds a secret or an undecodable character. "
+        "Give its parameter a short name, and look the value up inside the case."
+    )
 
 
 def _gpu_obstacle() -> str:
