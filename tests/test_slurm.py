@@ -124,6 +124,23 @@ def test_four_cells_run_as_jobs_on_what_was_staged_for_them(project, cluster, si
     project("explain", done.folder, "product", PLANTED="1.01").expect(0, "1.01 times")
 
 
+def test_each_named_runner_gets_a_job_with_only_the_secrets_that_are_passed(project):
+    runner = f"{{via: slurm, python: {PYTHON}}}"
+    project.write(
+        "matrix.yaml",
+        f"suites: mine\nmatrix: {{cpu: generic, torch: 2.13.0}}\nrunners: {{a: {runner}, b c: {runner}}}\n"
+        "worker: {pass_env: A_TOKEN}",
+    )
+    project.suite("@case\ndef tells(t):\n    raise OSError([os.getenv(f'{x}_TOKEN') for x in 'ABC'])")
+    secrets = {f"{x}_TOKEN": f"hunter{x}" for x in "ABC"}
+    done = project("run", "--runner", "a,b c", "--pass-env", "B_TOKEN", **secrets)
+    done.expect(1, "OSError: ['***', '***', None]", "possible secrets: ", "C_TOKEN")
+    assert [(cell["id"], cell["runner"], cell["status"]) for cell in done.results["cells"]] == [
+        (f"generic-torch2.13.0+{name}", name, "failed") for name in ("a", "b c")
+    ]
+    assert not [path for path in done.folder.rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
+
+
 def test_a_gpu_cell_gets_its_gres_and_is_exit_3_when_the_gpu_is_fake(project, cluster):
     project.runner("partition: gpu, retries: 2", "gpu: a100")
     project("run").expect(3, "Its Slurm runner 'hpc' takes it with --runner hpc")

@@ -24,6 +24,7 @@ from goldmatrix.cli.options import (
     ONE_CASE,
     OUT,
     PARTS,
+    PASSING,
     PLACES,
     PREFIX,
     RECORDING,
@@ -64,27 +65,31 @@ def _root(
 
 
 @app.command("run")
-@taking(MODE, STACKS, RUNTIME, INSTALLED, CASES, OUT, PLACES, GATES, JOBS, PARTS)
+@taking(MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, GATES, JOBS, PARTS)
 def run(request: Request) -> None:
     """Run or submit the selected cells, and judge them."""
-    from goldmatrix.workflow import run as workflow
-    from goldmatrix.workflow.project import Project
     from goldmatrix.workflow.resume import resumed
 
-    request = resumed(request, "run")
-    _conclude(*workflow.run(Project(request), request))
+    _run(resumed(request, "run"))
 
 
 @app.command("validate")
-@taking(MODE, INSTALLED, PREFIX, CASES, OUT, PLACES, GATES)
+@taking(MODE, INSTALLED, PREFIX, CASES, PASSING, OUT, PLACES, GATES)
 def validate(request: Request) -> None:
     """Judge an installed PyTorch. Needs no matrix.yaml."""
+    if not (request.python or request.module):
+        request = dataclasses.replace(request, python=["python" if shutil.which("python") else "python3"])
+    _run(request, stacks=True)
+
+
+def _run(request: Request, *, stacks: bool = False) -> None:
     from goldmatrix.workflow import run as workflow
+    from goldmatrix.workflow.doctor import withheld_note
     from goldmatrix.workflow.project import Project
 
-    if not (request.python or request.module):
-        request = dataclasses.replace(request, python="python" if shutil.which("python") else "python3")
-    _conclude(*workflow.run(Project(request), request), stacks=True)
+    project = Project(request)
+    results, folder = workflow.run(project, request)
+    _conclude(results, folder, stacks=stacks, note=withheld_note(project, results))
 
 
 @app.command("report")
@@ -104,12 +109,14 @@ def job(folder: Path) -> None:
     _conclude(*carry_out(folder))
 
 
-def _conclude(results: "Results", folder: Path, *, stacks: bool = False) -> None:
+def _conclude(results: "Results", folder: Path, *, stacks: bool = False, note: str = "") -> None:
     from goldmatrix.files import short_path
     from goldmatrix.report import show, show_results
     from goldmatrix.workflow.run_folder import HTML_FILE, MARKDOWN_FILE
 
     show_results(results, short_path(folder), stacks=stacks)
+    if note:
+        show(note)
     show(f"Report: {short_path(folder / HTML_FILE)}")
     if stacks:
         show(f"For a pull request: {short_path(folder / MARKDOWN_FILE)}")
@@ -131,10 +138,11 @@ def pipeline(request: Request) -> None:
 
 
 @app.command("update-golden")
-@taking(MODE, STACKS, RUNTIME, INSTALLED, CASES, OUT, PLACES, RECORDING, JOBS)
+@taking(MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, RECORDING, JOBS)
 def update_golden(request: Request) -> None:
     """Record goldens, and accept this stack's bits."""
     from goldmatrix.report import show, show_changes, show_unrun
+    from goldmatrix.workflow.doctor import withheld_note
     from goldmatrix.workflow.project import Project
     from goldmatrix.workflow.resume import resumed
     from goldmatrix.workflow.update import update
@@ -147,6 +155,8 @@ def update_golden(request: Request) -> None:
         raise typer.Exit(INTERRUPTED)
     show_unrun(cell for cell in done.results.cells if not cell.complete)
     show_changes(done.changes)
+    if not request.from_run and (note := withheld_note(project, done.results)):
+        show(note)
     locks = "".join(f"\n  {path}" for path in done.locks)
     if not locks:
         show("\nNo lock changed.")
@@ -158,12 +168,14 @@ def update_golden(request: Request) -> None:
 
 
 @app.command("explain")
-@taking(ONE_CASE, RUNTIME, PLACES)
+@taking(ONE_CASE, RUNTIME, PASSING, PLACES)
 def explain(request: Request) -> None:
     """Say why a case of a run differs, and which operator goes wrong first."""
     from goldmatrix.report import show_explanation
     from goldmatrix.workflow import explain as workflow
 
+    if len(set(listed(request.cell))) > 1:
+        raise typer.BadParameter("explain takes one cell. Run it once for each.", param_hint="--cell")
     explanation = workflow.explain(request.run, request.case, request)
     show_explanation(explanation)
     raise typer.Exit(3 if explanation.obstacle else 0)
@@ -190,11 +202,7 @@ def plan(request: Request) -> None:
 
     matrix = require_matrix(find_matrix(request.matrix))
     selector = Selector.from_options(request.selectors(), matrix.tables)
-    found = matrix.plan(selector)
-    if not found.cells and not found.dropped:
-        matrix.require(selector)
-    if runners := matrix.runners_named(listed(request.runner)):
-        found = dataclasses.replace(found, cells=matrix.served(found.cells, runners), dropped=[])
+    found = matrix.listing(selector, listed(request.runner))
     if request.json:
         cells = [{"id": cell.id, **cell.axes()} for cell in found.cells]
         dropped = [{"id": cell.id, **cell.axes(), "reason": reason} for cell, reason in found.dropped]

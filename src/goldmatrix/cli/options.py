@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -9,9 +10,11 @@ from typing import Annotated, Any, get_args
 import typer
 
 from goldmatrix.cell import MOST_SHARDS, MOST_THREADS
-from goldmatrix.workflow.request import Request
+from goldmatrix.workflow.request import Request, listed
 
 Group = Mapping[str, Any]
+
+_ONE_VALUE = "one value"
 
 
 def _many(flag: str, metavar: str, text: str) -> Any:
@@ -19,7 +22,8 @@ def _many(flag: str, metavar: str, text: str) -> Any:
 
 
 def _one(kind: Any, flag: str, metavar: str, text: str, **limits: Any) -> Any:
-    return Annotated[kind | None, typer.Option(flag, metavar=metavar, help=text, **limits)]
+    """It is parsed as a list, since the parser would otherwise keep the last of two values."""
+    return Annotated[list[kind] | None, typer.Option(flag, metavar=metavar, help=text, **limits), _ONE_VALUE]
 
 
 def _flag(flag: str, text: str) -> Any:
@@ -40,7 +44,7 @@ STACKS = {
     "cudnn": _many("--cudnn", "VERSION", "Select by cuDNN version."),
     "nccl": _many("--nccl", "VERSION", "Select by NCCL version."),
     "cell": _many("--cell", "ID", "Select by the id that 'plan' prints."),
-    "runner": _many("--runner", "NAME", "Select the cells of this runner, and give them to it."),
+    "runner": _many("--runner", "NAME", "Select the cells of each runner, and give them to it."),
     "all": _flag("--all", "Select every cell, not only those that this machine can run."),
 }
 JOBS = {
@@ -78,8 +82,8 @@ BUILDING = {
     "no_pull": _flag("--no-pull", "Ask no registry for it, nor for a base that is here."),
 }
 INSTALLED = {
-    "python": _one(
-        str, "--python", "PATH", "Use the torch that this interpreter has, not the matrix's cells."
+    "python": _many(
+        "--python", "PATH", "Use this interpreter's torch, not the matrix's cells. Repeat it for more cells."
     ),
     "module": _many(
         "--module", "NAME", "Use the torch of this Lmod or Tcl module. Give any that it needs first."
@@ -91,6 +95,9 @@ CASES = {
     "keyword": _many("-k", "TEXT", "Run only the cases whose id contains this."),
     "threads": _one(int, "--threads", "N", "CPU threads for every cell.", min=1, max=MOST_THREADS),
     "timeout": _one(float, "--timeout", "SECONDS", "The time limit of every case.", min=0.01, max=1e6),
+}
+PASSING = {
+    "pass_env": _many("--pass-env", "NAME", "Give cases this variable, even a secret. Its value is masked.")
 }
 OUT = {
     "out": _one(Path, "--out", "DIR", "The run's folder. Default: a new one in runs/, linked as runs/latest.")
@@ -160,14 +167,10 @@ def taking(*groups: Group) -> Callable[[Callable[[Request], None]], Callable[...
 
     def wrap(function: Callable[[Request], None]) -> Callable[..., None]:
         def command(**given: Any) -> None:
-            for name, value in given.items():
-                # An unset shell variable must not quietly widen the selection or change the store.
-                if "" in (value if isinstance(value, list) else [value]) and name not in ("reason", "by"):
-                    hint = {"keyword": "-k", "case": "CASE"}.get(name, f"--{name}")
-                    raise typer.BadParameter("it is empty.", param_hint=hint)
-                if isinstance(value, float) and math.isnan(value):  # it passes every limit
-                    raise typer.BadParameter("it is not a number.", param_hint=f"--{name}")
-            function(Request(**{name: value for name, value in given.items() if value is not None}))
+            fields = {n: _checked(n, value, options[n]) for n, value in given.items() if value is not None}
+            if "pass_env" in fields:
+                fields["pass_env"] = _variable_names(fields["pass_env"], must_be_set="module" not in fields)
+            function(Request(**fields))
 
         parameters = [
             inspect.Parameter(
@@ -181,6 +184,32 @@ def taking(*groups: Group) -> Callable[[Callable[[Request], None]], Callable[...
         return command
 
     return wrap
+
+
+def _checked(name: str, given: Any, annotation: Any) -> Any:
+    values = given if isinstance(given, list) else [given]
+    hint = {"keyword": "-k", "case": "CASE", "from_run": "--from"}.get(name, f"--{name.replace('_', '-')}")
+    # An unset shell variable must not quietly widen the selection or change the store.
+    if "" in values and name not in ("reason", "by"):
+        raise typer.BadParameter("it is empty.", param_hint=hint)
+    if any(isinstance(value, float) and math.isnan(value) for value in values):  # it passes every limit
+        raise typer.BadParameter("it is not a number.", param_hint=hint)
+    if _ONE_VALUE not in get_args(annotation):
+        return given
+    if len(set(values)) > 1:
+        raise typer.BadParameter(f"it takes one value, but got {len(values)}. Keep one.", param_hint=hint)
+    return values[0]
+
+
+def _variable_names(given: list[str], *, must_be_set: bool) -> list[str]:
+    """A module may set one. A wrong one is not shown, since it may be the secret in place of its name."""
+    names = listed(given)
+    if not all(name in os.environ or (name.isidentifier() and not must_be_set) for name in names):
+        raise typer.BadParameter(
+            "it takes the names of variables that are set, such as HF_TOKEN. Export each first.",
+            param_hint="--pass-env",
+        )
+    return names
 
 
 def _default(annotation: Any) -> object:

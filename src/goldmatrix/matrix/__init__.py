@@ -1,6 +1,6 @@
 """matrix.yaml to cells."""
 
-from goldmatrix.matrix.plan import Matrix, find_matrix, require_matrix
+from goldmatrix.matrix.plan import Matrix, find_matrix, require_matrix, runner_in_id
 from goldmatrix.matrix.resolve import can_exist, emulated
 from goldmatrix.matrix.runner import Runner
 from goldmatrix.matrix.schema import Images, Source, Worker, json_schema
@@ -22,4 +22,5 @@ __all__ = [
     "first_driver",
     "json_schema",
     "require_matrix",
+    "runner_in_id",
 ]

@@ -18,6 +18,8 @@ from goldmatrix.matrix.select import Selector
 from goldmatrix.matrix.tables import Tables, compiled_capability
 
 MOST_CELLS = 100_000
+# A cell that goes to several runners becomes one for each, with the id CELL+RUNNER.
+_ON_RUNNER = "+"
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,16 @@ class Matrix:
         self._plan = self._expand()
 
     def runners_for(self, cell: Cell) -> dict[str, Runner]:
-        return {name: runner for name, runner, selector in self._runners if selector.matches(cell)}
+        own = runner_in_id(cell)
+        return {
+            name: runner
+            for name, runner, selector in self._runners
+            if own in ("", name.lower()) and selector.matches(cell)
+        }
 
     def plan(self, selector: Selector) -> Plan:
         """The cells that ``selector`` matches."""
-        cells = [cell for cell in self._plan.cells if selector.matches(cell)]
+        cells = [cell for cell in self._candidates(selector) if selector.matches(cell)]
         dropped = [resolved for resolved in self._plan.dropped if selector.matches(resolved.cell)]
         return Plan(cells, dropped)
 
@@ -54,36 +61,57 @@ class Matrix:
         if unknown := [name for name in wanted if name.lower() not in names]:
             hint = suggest(unknown[0], names.values()) if names else "Add it under 'runners:'."
             raise UsageError(f"--runner: {self.document.path} has no runner '{unknown[0]}'. {hint}")
-        return [names[name.lower()] for name in wanted]
+        return list(dict.fromkeys(names[name.lower()] for name in wanted))
 
     def served(self, cells: list[Cell], runners: Sequence[str]) -> list[Cell]:
-        """Those that one of these runners matches, or all if ``runners`` is empty."""
-        matching = {cell.id: self.runners_for(cell).keys() & runners for cell in cells} if runners else {}
-        if idle := [name for name in runners if not any(name in names for names in matching.values())]:
+        """Each cell, once for each of these runners that matches it. All, if ``runners`` is empty."""
+        if not runners:
+            return cells
+        found, used = [], set()
+        for cell in cells:
+            names = [name for name in runners if name in self.runners_for(cell)]
+            used.update(names)
+            found += [cell if len(names) == 1 else _on_runner(cell, name) for name in names]
+        if idle := [name for name in runners if name not in used]:
             raise UsageError(f"the runner '{idle[0]}' matches none of the selected cells.")
-        return [cell for cell in cells if not runners or matching[cell.id]]
+        return list(dict.fromkeys(found))
 
-    def require(self, selector: Selector) -> list[Cell]:
-        """Like ``plan``, but every value that was asked for must select a cell."""
-        hardware = {"gpu", "cpu"}
-        narrowed = [
-            Selector({a: v for a, v in selector.axes.items() if not {a, axis} <= hardware} | {axis: (value,)})
-            for axis, values in selector.axes.items()
-            for value in values
-        ]
-        for part in [*narrowed, selector]:
-            if not any(map(part.matches, self._plan.cells)):
-                raise UsageError(self._nothing_matches(part))
-        return self.plan(selector).cells
+    def require(self, selector: Selector, runners: Sequence[str] = ()) -> list[Cell]:
+        """Like ``plan``, but every value and every runner that was asked for must select a cell."""
+        cells, names = self.plan(selector).cells, self.runners_named(runners)
+        if unmatched := selector.unmatched(cells):
+            raise UsageError(self._nothing_matches(unmatched))
+        served = self.served(cells, names)
+        taken = [cell for cell in cells if self.runners_for(cell).keys() & names]
+        if names and (unmatched := selector.unmatched(taken)):
+            raise UsageError(
+                f"no cell of --runner {','.join(names)} matches {unmatched}. Name its runner too, or drop it."
+            )
+        return served
+
+    def listing(self, selector: Selector, runners: Sequence[str]) -> Plan:
+        """Like ``require``, but without runners, a value may select only cells that are dropped."""
+        if runners:
+            return Plan(self.require(selector, runners), [])
+        found = self.plan(selector)
+        if unmatched := selector.unmatched([*found.cells, *(cell for cell, _ in found.dropped)]):
+            raise UsageError(self._nothing_matches(unmatched))
+        return found
+
+    def _candidates(self, selector: Selector) -> list[Cell]:
+        """The matrix's cells, and if an id names a runner, each cell on each runner that matches it."""
+        cells = self._plan.cells
+        if not any(_ON_RUNNER in cell_id for cell_id in selector.axes.get("cell", ())):
+            return cells
+        return [*cells, *(_on_runner(cell, name) for cell in cells for name in self.runners_for(cell))]
 
     def _nothing_matches(self, selector: Selector) -> str:
         text = f"no cell of {self.document.path} {f'matches {selector}' if selector.axes else 'can exist'}."
         if dropped := self.plan(selector).dropped:
             return "\n".join([text, *(f"  {cell.id} is dropped: {why}" for cell, why in dropped[:10])])
         if "cell" in selector.axes and len(selector.axes) == 1:
-            return (
-                f"{text} {suggest(selector.axes['cell'][0], [cell.id for cell in self._plan.cells[:2000]])}"
-            )
+            ids = [cell.id for cell in self._candidates(selector)[:2000]]
+            return f"{text} {suggest(selector.axes['cell'][0], ids)}"
         return f"{text} 'goldmatrix plan' lists the cells."
 
     def _gpus(self, spellings: Sequence[str], *location: str | int) -> list[str]:
@@ -128,6 +156,15 @@ class Matrix:
             _sharing_builds(possible, self.tables),
             [resolved for resolved in found.values() if resolved.impossible],
         )
+
+
+def runner_in_id(cell: Cell) -> str:
+    """In lower case. Empty unless the cell stands for its run on one of several runners."""
+    return cell.id.partition(_ON_RUNNER)[2]
+
+
+def _on_runner(cell: Cell, name: str) -> Cell:
+    return replace(cell, id=f"{cell.id}{_ON_RUNNER}{name.lower()}")
 
 
 def find_matrix(given: Path | None) -> Matrix | None:

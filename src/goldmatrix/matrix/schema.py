@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 
 from goldmatrix.cell import DEFAULT_THREADS
-from goldmatrix.logins import without_secrets
+from goldmatrix.logins import withheld
 from goldmatrix.matrix.runner import Runner, RunnerName
 from goldmatrix.matrix.values import (
     TEXT_OR_NUMBER,
@@ -21,6 +21,7 @@ from goldmatrix.matrix.values import (
     SourceName,
     Threads,
     Url,
+    VariableName,
     Variables,
     Version,
     choice,
@@ -135,9 +136,9 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> "Source":
-        if secret := next(iter(self.env.keys() - without_secrets(self.env).keys()), None):
+        if secrets := withheld(self.env):
             raise ValueError(
-                f"{secret} looks like a secret, and the image's labels would show it. Remove it."
+                f"{secrets[0]} looks like a secret, and the image's labels would show it. Remove it."
             )
         return self
 
@@ -171,6 +172,8 @@ class Worker(Section):
     """Other files and folders that a container gets, read-only and at the same path."""
     env: Variables = Field(default_factory=dict)
     """Environment variables for the worker."""
+    pass_env: Words[VariableName] = ()
+    """Names of your own variables that the worker gets, even if they are secret. Their values are masked."""
     network: bool = False
     """Whether a container gets a network."""
     timeout: Seconds = 120

@@ -49,6 +49,16 @@ class Selector:
             return False
         return all(_has(cell, axis, values) for axis, values in self._others)
 
+    def unmatched(self, cells: Sequence[Cell]) -> "Selector | None":
+        """This selector, narrowed to its first value that selects none of ``cells``."""
+        hardware = {"gpu", "cpu"}
+        narrowed = [
+            Selector({a: v for a, v in self.axes.items() if not {a, axis} <= hardware} | {axis: (value,)})
+            for axis, values in self.axes.items()
+            for value in values
+        ]
+        return next((part for part in [*narrowed, self] if not any(map(part.matches, cells))), None)
+
     def __str__(self) -> str:
         return " ".join(f"--{axis} {','.join(v)}" for axis, v in self.axes.items())
 

@@ -67,8 +67,6 @@ Url = Annotated[str, shaped(r"(https?|file)://\S+", "a URL, such as https://mirr
 SourceName = Annotated[
     str, AfterValidator(str.lower), shaped(r"[a-z0-9][\w.-]{0,40}", "a name, such as nightly")
 ]
-Variables = dict[
-    Annotated[str, shaped(r"[A-Za-z_]\w*", "the name of an environment variable")],
-    Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})],
-]
+VariableName = Annotated[str, shaped(r"[A-Za-z_]\w*", "the name of an environment variable")]
+Variables = dict[VariableName, Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]]
 Requirement = Annotated[str, shaped(r"[A-Za-z0-9][^\n]*", "a requirement, such as transformers==4.44.2")]

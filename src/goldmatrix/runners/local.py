@@ -31,9 +31,11 @@ _X86_CAPS = {
 
 
 class LocalRunner:
-    def __init__(self, provisioner: Provisioner, worker: Worker) -> None:
+    def __init__(self, provisioner: Provisioner, worker: Worker, pass_env: Sequence[str] = ()) -> None:
+        """``pass_env`` adds to that of ``worker``."""
         self._provisioner, self._root = provisioner, provisioner.root
         self.worker, self.host = worker, Host()
+        self.passed = tuple(dict.fromkeys([*worker.pass_env, *pass_env]))
         self.stopping = threading.Event()  # it is Ctrl-C for the cells that run in other threads
         self._pool, self._staging = GpuPool(self.stopping), threading.Lock()
 
@@ -104,6 +106,7 @@ class LocalRunner:
                 *map(self._path, self.worker.mounts),
             ],
             network=self.worker.network,
+            passed=self.passed,
             log=folder.with_suffix(".log"),
         )
         job = Job(
@@ -119,6 +122,7 @@ class LocalRunner:
 
     def _environment(self, cell: Cell, on_cpu: bool) -> dict[str, str]:
         variables = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "MKL_DYNAMIC": "FALSE"}
+        variables["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # so that a case can print any file's name
         variables |= dict.fromkeys(
             ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), cell.threads
         )

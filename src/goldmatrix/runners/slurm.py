@@ -90,9 +90,9 @@ class Queued(NamedTuple):
 
 
 class Slurm:
-    def __init__(self) -> None:
-        # Slurm stores a job's environment, and a job needs no key: its packs are staged.
-        kept = {n: v for n, v in without_secrets(os.environ).items() if not _MISLEADING.fullmatch(n)}
+    def __init__(self, passed: Sequence[str] = ()) -> None:
+        # Slurm stores a job's environment, so it gets only the secrets that are passed. Its packs are staged.
+        kept = {n: v for n, v in without_secrets(os.environ, passed).items() if not _MISLEADING.fullmatch(n)}
         self._variables = kept | {
             name: os.environ[name] for name in _WAY_TO_THE_CLUSTER if name in os.environ
         }

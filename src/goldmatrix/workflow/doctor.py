@@ -1,13 +1,19 @@
-"""What this machine can run, and why not the rest."""
+"""What this machine can run and why not the rest, and which variables its workers don't get."""
 
+import contextlib
+import os
 import platform
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from goldmatrix import __version__
 from goldmatrix.cell import ENGINES
 from goldmatrix.errors import UnavailableError
 from goldmatrix.files import cache_folder
+from goldmatrix.logins import withheld
 from goldmatrix.matrix import Selector
+from goldmatrix.results import Results
 from goldmatrix.runners import Slurm
 from goldmatrix.store import REFERENCE, Locks
 from goldmatrix.workflow.project import Project
@@ -43,6 +49,7 @@ def diagnose(project: Project, request: Request) -> Diagnosis:
         "goldens": f"{project.golden}: {', '.join(targets) or 'none yet'}",
         "store": store,
         "cache": str(cache_folder()),
+        "withheld": ", ".join(_withheld(project)) or "no variable",
     }
     cells: dict[str, list[str]] = {"": []} if project.matrix else {}
     submitted: dict[str, list[str]] = {}
@@ -52,6 +59,33 @@ def diagnose(project: Project, request: Request) -> Diagnosis:
         else:
             cells.setdefault(assignment.obstacle, []).append(cell.id)
     return Diagnosis(facts, cells, submitted)
+
+
+def withheld_note(project: Project, results: Results) -> str:
+    """Names the variables that a suite or a verdict mentions, or after an error, all. Otherwise empty."""
+    names = _withheld(project)
+    if not names or results.interrupted:
+        return ""
+    cases = [case for cell in results.cells for case in cell.cases]
+    texts = {cell.reason for cell in results.cells} | {case.reason for case in cases}
+    named = project.named_suites()
+    for suite in results.suites.values():
+        with contextlib.suppress(OSError):  # it may have been moved during the run
+            texts.add(named.get(suite, Path(suite)).read_text("utf-8", "replace"))
+    words = set(re.findall(r"\w+", "\n".join(texts)))
+    shown = [name for name in names if name in words]
+    if not shown and any(case.verdict == "error" for case in cases):
+        shown = names
+    if not shown:
+        return ""
+    return (
+        f"Withheld from the cases, as possible secrets: {', '.join(shown)}. "
+        "To pass one, add --pass-env NAME, or list it under worker.pass_env in matrix.yaml."
+    )
+
+
+def _withheld(project: Project) -> list[str]:
+    return withheld(os.environ, [*project.local.passed, *project.local.worker.env])
 
 
 def _about_engine(project: Project, name: str) -> str:

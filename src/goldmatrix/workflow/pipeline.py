@@ -13,7 +13,8 @@ def pipeline(project: Project, request: Request) -> tuple[str, list[str]]:
     """The child pipeline's YAML, and notes for the job's log."""
     matrix = require_matrix(project.matrix)
     project.suites()  # a wrong name is found now, and not in every job
-    placed, notes = _placed(matrix, request)
+    placed, others = _placed(matrix, request)
+    notes = [f"Not selected, since no GitLab runner matches: {wording.some(others)}."] if others else []
     named = request.arguments("matrix")
     written, image_jobs = Pipeline(named, request.arguments("matrix", "golden", "store")), dict[Cell, str]()
     options = request.arguments("suite", "keyword", "threads", "timeout", "strict", "exact")
@@ -26,14 +27,14 @@ def pipeline(project: Project, request: Request) -> tuple[str, list[str]]:
             elif not (image_job := image_jobs.get(stack_key(cell), "")):
                 image_job = image_jobs[stack_key(cell)] = written.add_image(cell, builder)
         written.add_cell(cell, name, runner, options, image_job)
-    runners = ["--runner", ",".join(dict.fromkeys(placed.values()))]
-    selectors = request.arguments(*request.selectors())
-    written.add_ending([*selectors, *runners], str(project.golden))
+    # Not by their runners, since a cell that matches two of those would then be planned for both.
+    chosen = Request(cell=[cell.id for cell in placed]) if others else request
+    written.add_ending(chosen.arguments(*chosen.selectors(), "runner"), str(project.golden))
     return written.text(), list(dict.fromkeys(notes))
 
 
 def _placed(matrix: Matrix, request: Request) -> tuple[dict[Cell, str], list[str]]:
-    """Each cell's runner, and a note on the cells that have none."""
+    """Each cell's runner, and the ids of the cells that have none."""
     selector, chosen = (
         Selector.from_options(request.selectors(), matrix.tables),
         matrix.runners_named(listed(request.runner)),
@@ -41,7 +42,7 @@ def _placed(matrix: Matrix, request: Request) -> tuple[dict[Cell, str], list[str
     if other := [name for name in chosen if matrix.settings.runners[name].via != "gitlab"]:
         raise UsageError(f"--runner: '{other[0]}' is no GitLab runner.")
     placed, others = {}, []
-    for cell in matrix.served(matrix.require(selector), chosen):
+    for cell in matrix.require(selector, chosen):
         fitting = [
             n for n, r in matrix.runners_for(cell).items() if r.via == "gitlab" and n in (chosen or [n])
         ]
@@ -54,8 +55,7 @@ def _placed(matrix: Matrix, request: Request) -> tuple[dict[Cell, str], list[str
             f"no runner of {matrix.document.path} with 'via: gitlab' matches {wording.some(others)}. "
             "Add one, or select other cells; --runner NAME selects those of one runner"
         )
-    note = f"Not selected, since no GitLab runner matches: {wording.some(others)}."
-    return placed, [note] * bool(others)
+    return placed, others
 
 
 def _builder(matrix: Matrix) -> Runner:

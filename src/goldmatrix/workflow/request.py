@@ -1,10 +1,12 @@
 """What the user asked for on the command line."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from goldmatrix.errors import UsageError
 
 SELECTORS = ("gpu", "cpu", "torch", "build", "cuda", "cudnn", "nccl", "precision", "cell")
 
@@ -36,12 +38,13 @@ class Request:
     only: frozenset[str] = frozenset()
     repeats: int = 1
 
-    python: str | None = None
+    python: Sequence[str] = ()
     module: Sequence[str] = ()
     prefix: Path | None = None
     runtime: str | None = None
     threads: int | None = None
     timeout: float | None = None
+    pass_env: Sequence[str] = ()
 
     suite: Sequence[str] = ()
     keyword: Sequence[str] = ()
@@ -96,6 +99,12 @@ class Request:
                 return False
         return not self.keyword or any(text.lower() in case_id.lower() for text in self.keyword)
 
+    def require_keywords(self, names: Collection[str], what: str) -> None:
+        """Each -k must be part of one of ``names``. ``what`` words one of those, such as "case's id"."""
+        for text in self.keyword:
+            if not any(text.lower() in name.lower() for name in names):
+                raise UsageError(f"-k '{text}' is part of no {what}.")
+
     @property
     def is_part(self) -> bool:
         """Whether other jobs have the rest of the cell's cases."""
@@ -108,21 +117,23 @@ class Request:
             flag.removeprefix("--"): value for flag, value in zip(options[::2], options[1::2], strict=False)
         }
         recorded: dict[str, Any] = {
-            name: [given[name]] for name in (*SELECTORS, "runner", "module") if name in given
+            name: [given[name]] for name in (*SELECTORS, "runner", "python", "module") if name in given
         }
-        recorded |= {name: given[name] for name in ("python", "store", "runtime") if name in given}
+        recorded |= {name: given[name] for name in ("store", "runtime") if name in given}
         recorded |= {name: Path(given[name]) for name in ("matrix", "golden") if name in given}
         recorded |= {"threads": int(given["threads"])} if given.get("threads", "").isdecimal() else {}
         own = {name: getattr(self, name) for name in ("matrix", "golden", "store", "runtime", "timeout")}
         return Request(
             emulate="--emulate" in rerun,
             here=True,
+            pass_env=[*self.pass_env, *(listed([given["pass-env"]]) if "pass-env" in given else ())],
             **recorded | {name: value for name, value in own.items() if value},
         )
 
     def places(self) -> list[str]:
         """The arguments that another command needs to work on the same things."""
-        return self.arguments("matrix", "golden", "store", "runtime", "threads")
+        passed = ["--pass-env", ",".join(self.pass_env)] if self.pass_env else []
+        return [*self.arguments("matrix", "golden", "store", "runtime", "threads"), *passed]
 
     def arguments(self, *names: str) -> list[str]:
         """These fields, as the command line gives them."""

@@ -51,7 +51,7 @@ class Dispatch:
         save: Callable[[], None],
     ) -> None:
         self._context, self._results, self._save = context, results, save
-        self._slurm, self._progress = Slurm(), Progress()
+        self._slurm, self._progress = Slurm(context.project.local.passed), Progress()
         self._assignments = {assignment.id: assignment for assignment in assignments}
         self._blanks = {cell.id: cell for cell in results.cells}
         begun = Part.shards_in(context.folder)  # the verdicts so far belong to those shards

@@ -23,7 +23,17 @@ def stage(context: RunContext, assignment: Assignment, say: Say) -> Submission:
         log = context.folder / CELLS_FOLDER / cell.id / "install.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         image = provisioner.prepare(cell, runner.model_copy(update={"runtime": runtime}), log, say).image
-    kept = ("suite", "keyword", "matrix", "golden", "store", "threads", "timeout", "new_reference")
+    kept = (
+        "suite",
+        "keyword",
+        "matrix",
+        "golden",
+        "store",
+        "threads",
+        "timeout",
+        "new_reference",
+        "pass_env",
+    )
     request = Request(
         cell=[cell.id],
         runner=[assignment.runner_name],
