@@ -31,7 +31,9 @@ def environment(*, isolated: bool) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def process_group(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+def process_group(
+    command: Sequence[str], *, forwards_signals: bool = False, **options: Any
+) -> Iterator["subprocess.Popen[bytes]"]:
     """A process that Ctrl-C doesn't reach, and that ends with all its children when the block does."""
     options = {"stderr": subprocess.STDOUT, **options}
     try:
@@ -42,7 +44,10 @@ def process_group(command: Sequence[str], **options: Any) -> Iterator["subproces
         yield process
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGTERM)
+            if forwards_signals:  # its helpers would die first, and cut short the log of where a case hung
+                process.terminate()
+            else:
+                os.killpg(process.pid, signal.SIGTERM)
             process.wait(STOP_GRACE_SECONDS)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
