@@ -1,5 +1,6 @@
 # Failures that are expected. They get the verdict `known`, and don't fail a run.
 # Each entry here is a fault of PyTorch itself. Its reproducer fails without goldmatrix.
+# Those with `up_to: any` read the wrong memory, which may hold anything.
 format: 1
 issues:
   - case: ["ops::fmod[float32,*values=wide*", "ops::fmod[bfloat16,*values=wide*",
@@ -32,6 +33,7 @@ issues:
 
   - case: ops::gelu[*,out=*
     kind: [values, nonfinite, invariant]
+    up_to: any
     cell: {torch: 2.13, cpu: &any [avx512, avx2, generic]}
     reason: gelu takes out= for contiguous
     reproducer: |
@@ -42,6 +44,7 @@ issues:
   - case: ["ops::median[*,option=first,*x=expanded*", "ops::median[*,option=last,*x=broadcast*"]
     output: [y, y.*]
     kind: [values, nonfinite]
+    up_to: any
     cell: {torch: 2.13, cpu: *any}
     reason: median along a dimension of stride 0 returns uninitialised memory
     reproducer: |
@@ -51,6 +54,7 @@ issues:
 
   - case: ["ops::int8_mm[*=expanded*", "ops::int8_mm[*=broadcast*", "ops::int8_mm[*=overlapping*"]
     kind: values
+    up_to: any
     cell: {torch: 2.13, cpu: *any}
     reason: on a CPU with VNNI, _int_mm returns uninitialised memory if an operand's rows overlap
     reproducer: |
@@ -71,6 +75,7 @@ issues:
   - case: ops::batch_norm*form=backward,x=channels_last,weight=sliced,*grad=channels_last]
     output: [dx*, dweight]
     kind: [values, nonfinite]
+    up_to: any
     cell: {torch: 2.13, cpu: *any}
     reason: the channels-last gradient of batch_norm ignores the strides of its weight and statistics
     reproducer: |
@@ -81,6 +86,7 @@ issues:
   - case: ops::instance_norm[*,size=sample,*grad=channels_last]
     output: [dx*, dweight, dbias]
     kind: values
+    up_to: 4
     cell: {torch: 2.13, cpu: *any}
     reason: for one sample, the gradient of instance_norm takes a channels-last gradient for contiguous
     reproducer: |
@@ -128,6 +134,7 @@ issues:
 
   - case: ops::interpolate_*_antialias[*,option=down,size=narrow,*
     kind: values
+    up_to: 4
     cell: {torch: 2.13, cpu: *any}
     reason: antialiased interpolation to a width of 1 and another height is wrong
     reproducer: |
@@ -137,6 +144,7 @@ issues:
 
   - case: ["ops::scaled_dot_product_attention[*,q=overlapping*", "ops::attention_*,q=overlapping*"]
     kind: [values, nonfinite]
+    up_to: any
     cell: {torch: 2.13, cpu: *any}
     reason: fused attention is wrong for a query whose rows overlap, as those of unfold do
     reproducer: |

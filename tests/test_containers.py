@@ -145,6 +145,7 @@ def test_a_container_has_no_secret_network_or_write_access_and_survives_crashes(
             import library, shutil, socket
             assert not [name for name, value in os.environ.items() if "AWS_" in name or "hunter2" in value]
             assert os.environ["TEXT"] == library.TEXT
+            print("passed:", os.environ["HUB_TOKEN"], os.environ["HUB_TOKEN"].upper())
             assert [name for _, name in socket.if_nameindex()] == ["lo"]
             with socket.create_server(("127.0.0.1", 0)) as server:  # as ranks meet
                 socket.create_connection(server.getsockname()).close()
@@ -155,10 +156,13 @@ def test_a_container_has_no_secret_network_or_write_access_and_survives_crashes(
         """
     )
     secrets = {"https_proxy": "http://me:hunter2@127.0.0.1:1", "no_proxy": "*", "APPTAINERENV_OWN": "hunter2"}
-    done = project("run", "--runtime", site.needs(runtime), **secrets)
+    options = ["--runtime", site.needs(runtime), "--pass-env", "HUB_TOKEN"]
+    done = project("run", *options, HUB_TOKEN="swordfish", **secrets)
     done.expect(1, "ended by SIGSEGV", "time limit of 1 s")
     assert done.verdicts == {"crashes": "error", "hangs": "error", "sealed": "new"}
-    assert "in hangs" in next(done.folder.glob("cells/*/cases.log")).read_text()
+    log = next(done.folder.glob("cells/*/cases.log")).read_text()
+    assert "in hangs" in log
+    assert "passed: *** SWORDFISH" in log
 
 
 @pytest.mark.parametrize("runtime", ENGINES)

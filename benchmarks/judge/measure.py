@@ -48,7 +48,10 @@ def run(target, name, arguments=(), plan=None, command="validate"):
         trial.write_text(json.dumps(plan))
         call = ["env", f"TRIAL={trial}", sys.executable, "-m", "goldmatrix", command, "--out", out]
         call += ["--suite", Path(__file__).with_name("trial.py"), "--golden", FOLDER / "golden"]
-        call += ["--python", sys.executable, "--threads", "1", *(arguments or TARGETS[target])]
+        call += arguments or TARGETS[target]
+        for option, default in (("--python", sys.executable), ("--threads", "1")):
+            if option not in arguments:
+                call += [option, default]
         done = subprocess.run(call, cwd=FOLDER, capture_output=True, text=True)
         assert done.returncode in (0, 1, 3), done.stdout + done.stderr
         (out / "done").write_text(done.stdout)

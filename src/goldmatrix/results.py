@@ -121,6 +121,7 @@ class Produced(_Record):
     reference_fault: str = ""
     reference_fault_is_ours: bool = False
     second_look: SecondLook | None = None
+    second_look_fault: str = ""
 
 
 class CaseResult(_Record):

@@ -47,8 +47,9 @@ def _row(
 
 
 def _blanks(row: Row) -> list[str]:
-    # The shape of a summarised output is kept as an empty tensor.
-    return ["empty", "nonfinite"] if row.size == "empty" or row.values != "normal" else ["empty"]
+    """The shape of a summarised output is kept as an empty tensor, and a sum may overflow float16."""
+    may_be_nonfinite = row.size == "empty" or row.values != "normal" or row.dtype == "float16"
+    return ["empty", "nonfinite"] if may_be_nonfinite else ["empty"]
 
 
 def _plainly(row: Row, t: Context) -> dict[str, torch.Tensor]:

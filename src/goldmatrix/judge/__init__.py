@@ -6,7 +6,7 @@ from goldmatrix.judge.evidence import Ending, Evidence, Expected, ExpectedGolden
 from goldmatrix.judge.known import KnownIssue, KnownIssues
 from goldmatrix.judge.outputs import Judge
 from goldmatrix.judge.policy import Override, Policy
-from goldmatrix.judge.verdict import envelope_of, second_look_reach, verdict
+from goldmatrix.judge.verdicts import envelope_of, second_look_reach, verdict, verdict_of_odd_node
 
 __all__ = [
     "CellIssues",
@@ -27,4 +27,5 @@ __all__ = [
     "is_complete",
     "second_look_reach",
     "verdict",
+    "verdict_of_odd_node",
 ]

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from goldmatrix.cell import DEFAULT_THREADS, Cell
+from goldmatrix.logins import Mask
 from goldmatrix.matrix import Runner
 from goldmatrix.protocol import CaseInfo, Job, Order, Outcome, Ready
 from goldmatrix.report import Progress
@@ -19,6 +21,7 @@ from goldmatrix.runtimes import Interpreter, Runtime
 from goldmatrix.worker.collect import Case
 from goldmatrix.worker.execute import Executor
 from goldmatrix.worker.fingerprint import survey
+from goldmatrix.worker.masking import masked
 from goldmatrix.worker.ranks import Ranks
 from goldmatrix.worker.switches import Switches
 from goldmatrix.workflow.cell_run import CellRun, RunContext
@@ -51,7 +54,8 @@ class InProcess:
     def obey(self, order: Order, case: Case) -> Outcome:
         side = "reference" if order.task in ("reference", "replay") else "case"
         try:
-            return (self._ranks if case.group else self._executors)[side].obey(order, case)
+            outcome = (self._ranks if case.group else self._executors)[side].obey(order, case)
+            return masked(outcome, Mask(os.environ))
         finally:
             self._as_found.reset(0)
 

@@ -1,11 +1,13 @@
 """A suite's ``@case`` functions as pytest's items, so that they can be debugged."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from goldmatrix.logins import Mask
 from goldmatrix.plugin.ledger import CHECKS, LEDGER
 
 if TYPE_CHECKING:
@@ -46,7 +48,9 @@ class CaseItem(pytest.Item):
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         """From the case's own frame on."""
         excinfo.traceback = excinfo.traceback.cut(path=self.path)
-        return super().repr_failure(excinfo, style)
+        shown = super().repr_failure(excinfo, style)
+        masked = Mask(os.environ)(str(shown))
+        return shown if masked == str(shown) else masked
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, self._case.definition.function.__code__.co_firstlineno - 1, self.name

@@ -27,7 +27,7 @@ def _blocks(results: Results, run: str) -> Iterator[str]:
 
     failures = summary.failures(results)
     for cell, case in failures[:_MOST_FAILURES]:
-        yield _fenced(wording.heading(cell, case), *details(results, cell, case, run))
+        yield _fenced(wording.heading(cell, case, results.cells), *details(results, cell, case, run))
     yield from _more(len(failures) - _MOST_FAILURES, "failure")
     remarks = [
         *((sentence, some(cases)) for sentence, cases in summary.culprits(results)),

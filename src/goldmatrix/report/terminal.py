@@ -39,7 +39,7 @@ def show_results(results: Results, run: str, *, stacks: bool = False) -> None:
 def _show_failures(results: Results, run: str) -> None:
     failures = summary.failures(results)
     for cell, case in failures[:_MOST_FAILURES]:
-        show(f"\n{heading(cell, case)}", COLOURS["failed"])
+        show(f"\n{heading(cell, case, results.cells)}", COLOURS["failed"])
         show("\n".join(f"  {line}" for line in details(results, cell, case, run)))
     if len(failures) > _MOST_FAILURES:
         show(f"\n{counted(len(failures) - _MOST_FAILURES, 'more failure')}: see report.html.")

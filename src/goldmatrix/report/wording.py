@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from goldmatrix.cell import LIBRARIES
@@ -35,11 +35,11 @@ def size(count: int) -> str:
     return f"{count / unit:,.1f} {name}"
 
 
-def heading(cell: CellResult, case: CaseResult) -> str:
-    return f"{case.verdict.upper()} {case.id}  {cell_title(cell)}"
+def heading(cell: CellResult, case: CaseResult, among: Sequence[CellResult] = ()) -> str:
+    return f"{case.verdict.upper()} {case.id}  {cell_title(cell, among)}"
 
 
-def cell_title(cell: CellResult) -> str:
+def cell_title(cell: CellResult, among: Sequence[CellResult] = ()) -> str:
     axes = cell.axes
     origin = (
         f"source {axes.get('source', '')}".strip() if axes.get("build") == "source" else axes.get("image")
@@ -48,7 +48,9 @@ def cell_title(cell: CellResult) -> str:
     cuda = f"CUDA {axes['cuda']}" if "cuda" in axes else ""
     precision = cell.fingerprint.get("precision") or axes.get("precision")
     hardware = "emulated " * cell.emulated + (axes.get("gpu") or axes.get("cpu", ""))
-    return " · ".join(filter(None, [hardware, release, cuda, precision, cell.node]))
+    # Cells with the same axes differ in their runner or their interpreter, which only the id tells.
+    has_twin = any(other is not cell and (other.axes, other.node) == (axes, cell.node) for other in among)
+    return " · ".join(filter(None, [hardware, release, cuda, precision, cell.id if has_twin else cell.node]))
 
 
 def moves(changes: Mapping[str, tuple[str, str]]) -> str:

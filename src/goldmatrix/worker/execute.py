@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import time
 import traceback
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple
 import torch
 
 from goldmatrix import tensors
+from goldmatrix.logins import Mask
 from goldmatrix.protocol import SCRIPT_FILE, Arithmetic, Order, Outcome, Trace
 from goldmatrix.worker.api import DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.collect import Case
@@ -146,4 +148,5 @@ def describe(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
     place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
     kind = "" if isinstance(error, DefinitionError) else f"{type(error).__name__}: "
-    return f"{place}{kind}{' '.join(str(error).split())[:1000]}"
+    text = Mask(os.environ)(str(error))  # before it is cut, which could leave half a secret
+    return f"{place}{kind}{' '.join(text.split())[:1000]}"

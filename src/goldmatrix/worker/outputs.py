@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 import numpy as np
 import torch
 
+from goldmatrix.logins import encodable, without_logins
 from goldmatrix.tensors import DTYPES, Tensor
 from goldmatrix.worker.api import DefinitionError
 
@@ -42,7 +43,7 @@ def flatten(value: object, name: str = "") -> Iterator[tuple[str, object]]:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from flatten(item, f"{name}.{key}" if name else str(key))
     elif name or value is not None:
-        yield name or "output", value
+        yield without_logins(encodable(name)) or "output", value
 
 
 def _tensor(name: str, value: object) -> Tensor:

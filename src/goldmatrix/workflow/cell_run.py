@@ -186,6 +186,10 @@ class CellRun:
         unmatched = [k for k in request.keyword if not any(k.lower() in case.id.lower() for case in cases)]
         if unmatched and not ready.unloadable:
             raise UsageError(f"-k '{unmatched[0]}' is part of no case's id. An id looks like {cases[0].id}.")
+        if request.suite and request.keyword:
+            matching = {suite_of(c.id) for c in cases if Request(keyword=request.keyword).wants_case(c.id)}
+            if idle := sorted(loaded - matching - ready.unloadable.keys()):
+                raise UsageError(f"-k selects no case of the suite {idle[0]}. Drop it from --suite.")
         self._cases = {case.id: case for case in cases if request.wants_case(case.id)}
         if request.shard:
             whole = dataclasses.replace(request, shard="", done=frozenset())
@@ -286,7 +290,7 @@ class CellRun:
             return Unjudged(id=outcome.case, reason="the run ended before its reference was computed")
         evidence = loader.evidence(outcome.case, produced or Ending(outcome.status, outcome.message))
         result = verdict(evidence)
-        if produced and produced.second_look is None:
+        if produced:
             # An update that replaces the stored reference holds the outputs to today's alone.
             is_replaced = references.recording is not None and (references.renew or result.verdict == "stale")
             decisive = evidence.without_records() if is_replaced and evidence.computed else evidence
@@ -312,9 +316,9 @@ class CellRun:
         for case_id, look in looks.items():
             if isinstance(look, SecondLook):
                 self._produced[case_id].second_look = look
-                del self._verdicts[case_id]
-            elif isinstance(first := self._verdicts[case_id], CaseResult):
-                first.notes.append(f"Its outputs jump, and got no second look: {look}.")
+            else:
+                self._produced[case_id].second_look_fault = look
+            del self._verdicts[case_id]
         self._reaches.clear()
 
     def _conclude(self) -> None:

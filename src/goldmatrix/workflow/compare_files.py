@@ -40,12 +40,9 @@ def compare_files(request: Request) -> list[Pair]:
         name = next(iter((first.keys() | second.keys()) - {_UNNAMED}), _UNNAMED)
         first, second = (dict(zip([name], side.values(), strict=True)) for side in (first, second))
     names = [name for name in first | second if request.wants_case(name)]
+    request.require_keywords(names, "tensor's name")
     if not names:
-        raise UsageError(
-            f"-k '{request.keyword[0]}' is part of no tensor's name."
-            if request.keyword
-            else "neither file holds a tensor."
-        )
+        raise UsageError("neither file holds a tensor.")
     precision = ",".join(request.precision).lower() or "strict"
     if precision not in EFFECTIVE_PRECISIONS:
         raise UsageError(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from goldmatrix.cell import changes
 from goldmatrix.errors import UsageError
 from goldmatrix.judge import CellIssues, Evidence, ExpectedGolden, Look, Setting, envelope_of, growth, verdict
 from goldmatrix.protocol import Arithmetic
@@ -18,7 +19,7 @@ from goldmatrix.workflow import run_folder
 from goldmatrix.workflow.evidence import EvidenceLoader
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
-from goldmatrix.workflow.stacks import changes, stack_of
+from goldmatrix.workflow.stacks import stack_of
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Tensors
@@ -54,8 +55,8 @@ def compare_runs(a: Path, b: Path, request: Request) -> tuple[list[CellPair], li
             cases = [{case.id: case for case in cell.cases if request.wants_case(case.id)} for cell in cells]
             pair.items = [_compare(i, [side.get(i) for side in cases], loaders) for i in cases[0] | cases[1]]
         compared.append(pair)
-    if request.keyword and not any(pair.items for pair in compared):
-        raise UsageError(f"-k '{request.keyword[0]}' is part of no case's id in these runs.")
+    ids = [case.id for cells in pairs for cell in cells for case in cell.cases]
+    request.require_keywords(ids, "case's id in these runs")
     paired = {id(cell) for cells in pairs for cell in cells}
     return compared, [cell.id for cell in (*first, *second) if id(cell) not in paired]
 

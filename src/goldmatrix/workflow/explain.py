@@ -5,6 +5,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
+from goldmatrix.cell import changes
 from goldmatrix.errors import UnavailableError, UsageError, suggest
 from goldmatrix.judge import Judge, envelope_of, verdict
 from goldmatrix.protocol import SCRIPT_FILE, Order, Outcome, Ready, Trace
@@ -27,7 +28,7 @@ from goldmatrix.workflow.evidence import EvidenceLoader
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
 from goldmatrix.workflow.selection import select
-from goldmatrix.workflow.stacks import changes, stack_of
+from goldmatrix.workflow.stacks import stack_of
 
 # The cell that is explained is the first with the earliest of these.
 _INTEREST = (

@@ -78,7 +78,7 @@ def _stacks(project: Project, request: Request, *, everything: bool = False) -> 
         require_matrix(project.matrix),
     )
     stacks: dict[object, _Stack] = {}
-    for cell in matrix.served(matrix.require(selector), matrix.runners_named(listed(request.runner))):
+    for cell in matrix.require(selector, listed(request.runner)):
         _, runner = runner_of(project, replace(request, here=not everything), cell)
         if not runner.is_installed and (
             everything or not (cell.build == "source" or project.local.host.lacks(cell))

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from goldmatrix.cell import changes
 from goldmatrix.report import wording
 from goldmatrix.results import CaseResult, CellResult, Gates
-from goldmatrix.workflow.stacks import changes, stack_of
+from goldmatrix.workflow.stacks import stack_of
 
 
 def joined(pieces: Sequence[CellResult], gates: Gates) -> CellResult:

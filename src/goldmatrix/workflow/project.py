@@ -72,7 +72,8 @@ class Project:
 
     @functools.cached_property
     def local(self) -> LocalRunner:
-        return LocalRunner(self.provisioner, self.matrix.settings.worker if self.matrix else Worker())
+        worker = self.matrix.settings.worker if self.matrix else Worker()
+        return LocalRunner(self.provisioner, worker, self._request.pass_env)
 
     @functools.cached_property
     def provisioner(self) -> Provisioner:

@@ -1,9 +1,7 @@
-"""The stack behind a result, and what differs between two."""
+"""The stack behind a result."""
 
 from collections.abc import Mapping
 from typing import Any
-
-from goldmatrix.cell import changes as changes
 
 # The parts of a fingerprint that can move bits. A lock keeps them.
 _STACK = ("torch", "torch_commit", "threads")

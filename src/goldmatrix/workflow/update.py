@@ -108,6 +108,9 @@ def _narrowed(results: Results, request: Request) -> Results:
         cell.cases = [c for c in cell.cases if (not suites or c.suite in suites) and request.wants_case(c.id)]
     if not results.cells or (had_cases and not any(cell.cases for cell in results.cells)):
         raise UsageError(f"the selection matches no case of the run {request.from_run}.")
+    if had_cases:
+        ids = [case.id for cell in results.cells for case in cell.cases]
+        request.require_keywords(ids, f"case's id in the run {request.from_run}")
     results.interrupted = False
     return results
 

@@ -152,7 +152,7 @@ def _card(results: Results, cell: CellResult, case: CaseResult, run: str) -> Dat
         "id": case.id,
         "verdict": case.verdict,
         "margin": _margin(case),
-        "where": wording.cell_title(cell),
+        "where": wording.cell_title(cell, results.cells),
         "lines": [line[:2000] for line in (*lines, *case.notes)],
         "changed": [
             (wording.title(key), old or "none", new or "none") for key, (old, new) in case.changed.items()

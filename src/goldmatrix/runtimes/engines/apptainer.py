@@ -124,7 +124,7 @@ class Apptainer(Engine):
         variables = {name: value for name, value in outside.items() if not _INTRUDERS.fullmatch(name)}
         inside = container_variables(launch)
         variables |= {f"APPTAINERENV_{name}": value for name, value in inside.items() if name != "HOME"}
-        with _scratch() as scratch, launch.log.open("ab") as log:
+        with _scratch() as scratch, launch.open_log() as log:
             # Without a folder for them, /tmp and the home hold 64 MB.
             command = ["apptainer", "exec", "--containall", "--no-eval", "--workdir", str(scratch)]
             command += ["--home=/home/goldmatrix"]  # the caller's own can hide the mounts below it
@@ -139,10 +139,8 @@ class Apptainer(Engine):
             # It binds every GPU, or silently none. CUDA_VISIBLE_DEVICES chooses, and the worker checks.
             command += ["--nv"] * bool(launch.gpus)
             command += [image.file, "python3", *launch.arguments]
-            with process_group(command, env=variables, stdout=log) as process:
-                yield client_poller(
-                    process, [255], f"Apptainer can't run python3 in {image.name}", launch.log
-                )
+            with process_group(command, forwards_signals=True, env=variables, stdout=log.pipe) as process:
+                yield client_poller(process, [255], f"Apptainer can't run python3 in {image.name}", log)
 
 
 def is_sif(name: str) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from goldmatrix.errors import UnavailableError
 from goldmatrix.results import Image
-from goldmatrix.runtimes.base import Launch, Poll, last_lines
+from goldmatrix.runtimes.base import Launch, MaskedLog, Poll, last_lines
 from goldmatrix.runtimes.process import Ran
 
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -125,13 +125,14 @@ def mount_options(launch: Launch) -> Iterator[str]:
 
 
 def client_poller(
-    client: "subprocess.Popen[bytes]", own_faults: Collection[int], failure: str, log: Path
+    client: "subprocess.Popen[bytes]", own_faults: Collection[int], failure: str, log: MaskedLog
 ) -> Poll:
     """For an engine's command that exits as its container does, or else with one of its ``own_faults``."""
 
     def poll() -> int | None:
         if client.poll() in own_faults:
-            raise UnavailableError(f"{failure}:{last_lines(log, 3)}")
+            log.close()
+            raise UnavailableError(f"{failure}:{last_lines(log.path, 3)}")
         return signalled(client.returncode)
 
     return poll

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from goldmatrix.errors import UnavailableError
 from goldmatrix.logins import without_logins
 from goldmatrix.results import Image
-from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, Poll
+from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, MaskedLog, Poll
 from goldmatrix.runtimes.engines.base import (
     SHARED_MEMORY,
     Build,
@@ -96,7 +96,7 @@ class Docker(Builder):
             try:
                 created = self._client.containers.create(image.id, name=name, **self._options(launch))
                 created.start()
-                with _logging(created, launch.log):
+                with launch.open_log() as log, _logging(created, log):
                     yield _poller(created)
             finally:
                 with contextlib.suppress(NotFound):
@@ -183,13 +183,13 @@ def _follow(command: str, request: Callable[[], Iterable[dict[str, Any]]], log: 
 
 
 @contextlib.contextmanager
-def _logging(container: Any, log: Path) -> Iterator[None]:
+def _logging(container: Any, log: MaskedLog) -> Iterator[None]:
     """Copies its output as it comes, and stops it at the end."""
     output = container.logs(stream=True, follow=True)
 
     def copy() -> None:
-        with contextlib.suppress(UnavailableError), _faults(""), log.open("ab", buffering=0) as file:
-            file.writelines(output)
+        with contextlib.suppress(UnavailableError), _faults(""):
+            log.pipe.writelines(output)
 
     thread = threading.Thread(target=copy, daemon=True)
     thread.start()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -83,13 +84,16 @@ class Podman(Builder):
         ]
         command += ["--network=none"] * (not launch.network)
         command += [f"--device=nvidia.com/gpu={uuid}" for uuid in launch.gpus]
-        command += [f"--env={key}={value}" for key, value in container_variables(launch).items()]
+        for key, value in container_variables(launch).items():
+            # Any user can read a command line. Given a name alone, Podman takes the value from ours.
+            is_passed = key in launch.passed and os.environ.get(key) == value
+            command.append(f"--env={key}" if is_passed else f"--env={key}={value}")
         command += ["--entrypoint=python3", image.id, *launch.arguments]
         hint = " on the GPU (that needs 'nvidia-ctk cdi generate', from 1.15 on)" * bool(launch.gpus)
-        with launch.log.open("ab") as log, process_group(command, stdout=log) as process:
+        with launch.open_log() as log, process_group(command, stdout=log.pipe) as process:
             try:
                 failure = f"Podman can't run python3 in {image.name}{hint}"
-                yield client_poller(process, _ITS_OWN_FAULTS, failure, launch.log)
+                yield client_poller(process, _ITS_OWN_FAULTS, failure, log)
             finally:
                 if process.poll() is None:
                     ask(["podman", "stop", "--ignore", f"--time={STOP_GRACE_SECONDS}", name])

@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from goldmatrix.report import wording
+from goldmatrix.cell import changes
+from goldmatrix.judge import verdict_of_odd_node
 from goldmatrix.results import CaseResult, CellResult, OddNode, Results
 from goldmatrix.runners import Slurm
 from goldmatrix.workflow.cluster.part import Part
 from goldmatrix.workflow.selection import Assignment
-from goldmatrix.workflow.stacks import changes, stack_of
+from goldmatrix.workflow.stacks import stack_of
 
 # Atomics and alignment move bits on healthy nodes. Chance would have to side with a node this often,
 # and with its peer as often, each time in a new process.
@@ -112,13 +113,8 @@ def confirm(found: Sequence[Suspicion], parts: Mapping[str, Part], results: Resu
                 )
                 odd_nodes.setdefault(cell_id, entry).cases.append(case_id)
                 if not results.gates.fail(case):
-                    case.notes.insert(
-                        0, f"By itself it was {case.verdict}: {case.reason or 'its bits are known'}."
-                    )
-                    case.verdict, case.evidence = "failed", [*case.evidence, "invariants"]
-                    case.reason = (
-                        f"in {REPEATS + 1} runs, {cell.node} never gave the bits of {wording.some(peers)}"
-                    )
+                    judged = verdict_of_odd_node(case, cell.node, peers, REPEATS + 1)
+                    cell.cases = [judged if other is case else other for other in cell.cases]
     for cell_id in parts:
         cells[cell_id].conclude(results.gates)
     return list(odd_nodes.values())

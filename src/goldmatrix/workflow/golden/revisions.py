@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from goldmatrix.cell import Target
+from goldmatrix.cell import Target, changes
 from goldmatrix.errors import UnavailableError, UsageError
 from goldmatrix.judge import Judge, envelope_among
 from goldmatrix.report import Revised
@@ -11,7 +11,6 @@ from goldmatrix.store import REFERENCE, Entry, Golden, History, Locks, Reference
 from goldmatrix.workflow.golden.shelf import chosen_names
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request
-from goldmatrix.workflow.stacks import changes
 
 # A reference belongs to no target. It is measured by the limits of plain IEEE arithmetic.
 _STRICTEST = Target("x86-generic", "strict")
@@ -48,8 +47,10 @@ def _revisions(history: History, request: Request) -> list[str]:
 def _between(project: Project, request: Request, old: Locks, new: Locks) -> list[Revised]:
     if not (names := list(dict.fromkeys([*new.names(), *old.names()]))):
         raise UsageError(f"{project.golden} holds no lock on either side. Check --golden.")
-    found, replaced = [], []
-    for target, suite in chosen_names(names, request):
+    found, replaced, chosen = [], [], chosen_names(names, request)
+    ids = [case for locks in (old, new) for name in chosen for case in locks.lock(*name).entries]
+    request.require_keywords(ids, "recorded case's id")
+    for target, suite in chosen:
         before, after = (locks.lock(target, suite).entries for locks in (old, new))
         for case in filter(request.wants_case, sorted(before.keys() | after.keys())):
             if before.get(case) != after.get(case):

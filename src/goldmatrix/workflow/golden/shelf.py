@@ -56,8 +56,7 @@ def survey(project: Project, request: Request) -> list[ShelfRow]:
             rows += [_row(lock, i, [entry]) for i, entry in lock.entries.items() if request.wants_case(i)]
         elif lock.entries:
             rows.append(_row(lock, "", list(lock.entries.values())))
-    if request.keyword and not rows:
-        raise UsageError(f"-k '{request.keyword[0]}' is part of no recorded case's id.")
+    request.require_keywords([row.case for row in rows], "recorded case's id")
     return rows
 
 

@@ -57,15 +57,28 @@ def verdict(evidence: Evidence, *, thorough: bool = False) -> CaseResult:
     return result
 
 
+def verdict_of_odd_node(alone: CaseResult, node: str, peers: Sequence[str], runs: int) -> CaseResult:
+    """For a case that passed by itself, on a node that never gives the bits of the nodes like it."""
+    changed = {
+        "verdict": "failed",
+        "reason": f"in {runs} runs, {node} never gave the bits of {sentences.some(peers)}",
+        "evidence": [*alone.evidence, "invariants"],
+        "notes": [f"By itself it was {alone.verdict}: {alone.reason or 'its bits are known'}.", *alone.notes],
+    }
+    return alone.model_copy(update=changed)
+
+
 def second_look_reach(evidence: Evidence, result: CaseResult) -> list[float]:
     """What a second look may accept at each decision; empty if ``result`` needs none.
 
     Flips that the envelope saw make its limits wide, and one that it missed fails an honest result.
     """
+    run = evidence.run
+    if isinstance(run, Ending) or run.second_look or run.second_look_fault:
+        return []
     if "reference" not in result.evidence or result.verdict == "identical":
         return []
-    assert isinstance(evidence.run, Produced)
-    if evidence.computed and not (evidence.stored and evidence.stored.is_current(evidence.run)):
+    if evidence.computed and not (evidence.stored and evidence.stored.is_current(run)):
         evidence = evidence.without_records()
     envelope = envelope_of(evidence)
     is_doubtful = envelopes.has_flips(envelope) or any(c.fault == "values" for c in result.comparisons)
@@ -246,6 +259,8 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
     if failed and evidence.look and _is_shifted(last) and (refused := evidence.look.replay["flips"].data[1]):
         decisions = sentences.counted(int(refused), "decision")
         notes.append(f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like.")
+    if run.second_look_fault:
+        notes.append(f"Its outputs jump, and got no second look: {run.second_look_fault}.")
     if last.against != "reference":
         why = f"Its reference failed ({run.reference_fault})" if run.reference_fault else "No reference"
         notes.append(f"{why}, so only the golden judged it.")
