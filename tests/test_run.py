@@ -269,3 +269,26 @@ def test_habits_of_pytorch_users(workspace):
     )
     done = workspace("run").expect(1, "it draws from torch's generator", "fixed tolerance")
     assert done.verdicts == {"seeds_torch": "error", "ends_in_numpy": "new"}
+
+
+# Each verdict takes as long as 500 real ones, and the first sends the signal.
+SLOW_JUDGE = """
+import os, time
+from goldmatrix.cli import main
+from goldmatrix.workflow import cell_run
+right = cell_run.verdict
+def slow(evidence):
+    os.kill(os.getpid(), 15)
+    time.sleep(0.5)
+    return right(evidence)
+cell_run.verdict = slow
+main()
+"""
+
+
+def test_after_sigterm_the_results_are_written_before_all_is_judged(workspace):
+    workspace.suite("@case(params={'n': range(200)})\ndef f(t, n):\n    raise ValueError")
+    workspace.command[1:] = ["-c", SLOW_JUDGE]
+    cell = workspace("run").expect(130, "INTERRUPTED").cell
+    assert (cell["status"], len(cell["cases"]) + len(cell["unjudged"])) == ("failed", 200)
+    assert {case["reason"] for case in cell["unjudged"]} == {"the run ended before it was judged"}
