@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,13 @@ def test_diff_gives_numbers_grouped_by_cause(on_s3):
 def test_verify_asks_the_store_and_not_the_cache(on_s3, bucket):
     on_s3("golden", "export", "fills-the-cache.tar").expect(0)
     on_s3("golden", "verify").expect(0, "WHOLE: the 4 packs of 2 locks")
+    for unreachable in (
+        {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{servers.free_port()}", "AWS_MAX_ATTEMPTS": "1"},
+        {"AWS_SECRET_ACCESS_KEY": "wrong"},
+        {"GOLDMATRIX_STORE": "not-mounted"},
+    ):
+        text = on_s3("golden", "verify", **unreachable).expect(3, "NOT CHECKED", "NOT VERIFIED").text
+        assert not re.search("LOST|INCOMPLETE|delete", text)
     spoilt, lost = (f"goldens/{pack_of(on_s3, case)}" for case in CASES)
     bucket.client.put_object(Bucket=bucket.name, Key=spoilt, Body=b"other bytes")
     bucket.client.delete_object(Bucket=bucket.name, Key=lost)

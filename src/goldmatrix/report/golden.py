@@ -57,17 +57,26 @@ class Audit:
     locks: int
     packs: int
     bytes: int = 0
-    faults: dict[str, list[str]] = field(default_factory=dict)  # each with the cases that it costs
+    # Each cause, with its cases.
+    lost: dict[str, list[str]] = field(default_factory=dict)  # a pack is missing or damaged
+    unchecked: dict[str, list[str]] = field(default_factory=dict)  # a pack could not be read
 
 
 def show_audit(audit: Audit) -> int:
-    for fault, cases in list(audit.faults.items())[:_MOST_LISTED]:
-        show(f"LOST {some(cases)}", "bold red")
-        show(f"  {fault}\n")
+    for title, style, faults in (
+        ("LOST", "bold red", audit.lost),
+        ("NOT CHECKED", "bold yellow", audit.unchecked),
+    ):
+        for fault, cases in list(faults.items())[:_MOST_LISTED]:
+            show(f"{title} {some(list(dict.fromkeys(cases)))}", style)
+            show(f"  {fault}\n")
     scope = f"{counted(audit.packs, 'pack')} of {counted(audit.locks, 'lock')}"
-    if audit.faults:
-        lost = {case for cases in audit.faults.values() for case in cases}
+    lost, unchecked = (set().union(*faults.values()) for faults in (audit.lost, audit.unchecked))
+    if lost:
         show(f"INCOMPLETE: {counted(len(lost), 'case')} can't be had from the {scope}", "bold red")
+    if unchecked:
+        show(f"NOT VERIFIED: the packs of {counted(len(unchecked), 'case')} could not be read", "bold yellow")
+    if lost or unchecked:
         return 3
     show(f"WHOLE: the {scope}, {size(audit.bytes)}, hold all that is pinned", "green")
     return 0

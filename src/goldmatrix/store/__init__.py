@@ -1,7 +1,7 @@
 """Locks, packs, the stores that hold the packs, and the git history that pins them."""
 
 from goldmatrix.store.archive import Archive, open_store
-from goldmatrix.store.base import FolderStore, Store
+from goldmatrix.store.base import FolderStore, LostError, Store
 from goldmatrix.store.bundles import SETTINGS, opened_bundle, require_whole, write_bundle
 from goldmatrix.store.history import History
 from goldmatrix.store.locks import (
@@ -29,6 +29,7 @@ __all__ = [
     "History",
     "Lock",
     "Locks",
+    "LostError",
     "Provenance",
     "Reference",
     "Store",

@@ -13,7 +13,7 @@ from typing import TypeVar
 from goldmatrix.errors import UnavailableError, UsageError
 from goldmatrix.files import replacing
 from goldmatrix.store import packs
-from goldmatrix.store.base import FolderStore, Store, file_name
+from goldmatrix.store.base import FolderStore, LostError, Store, file_name
 from goldmatrix.store.locks import Stored
 from goldmatrix.store.s3 import S3Store
 from goldmatrix.tensors import Tensor
@@ -83,10 +83,10 @@ class Archive:
         """Upload whole packs, given by name."""
         _in_parallel(lambda name: self.store.upload(name, files[name]), list(files))
 
-    def audit(self, wanted: Mapping[str, Collection[str]]) -> Iterator[tuple[str, int, str]]:
-        """For each pack, given with its digests: its size, and what is wrong with it. No cache is read."""
+    def audit(self, wanted: Mapping[str, Collection[str]]) -> Iterator[tuple[str, int | UnavailableError]]:
+        """For each pack, given with its digests: its size, or what went wrong. No cache is read."""
 
-        def check(name: str) -> tuple[str, int, str]:
+        def check(name: str) -> tuple[str, int | UnavailableError]:
             source = self._own if self._own.path(name).exists() else self.store
             try:
                 with (
@@ -97,9 +97,9 @@ class Archive:
                     if packs.name_of(file) != name:
                         raise _corrupt(source, name)
                     packs.require(Path(scratch, name), wanted[name])
-                    return name, file.tell(), ""
+                    return name, file.tell()
             except UnavailableError as error:
-                return name, 0, str(error)
+                return name, error
 
         names = list(wanted)
         for start in range(0, len(names), 4 * _TRANSFERS):
@@ -134,8 +134,8 @@ class Archive:
             raise _corrupt(self.store, name)
 
 
-def _corrupt(store: Store, name: str) -> UnavailableError:
-    return UnavailableError(
+def _corrupt(store: Store, name: str) -> LostError:
+    return LostError(
         f"{file_name(name)} in the store {store} is corrupt: its SHA-256 is not its name. "
         "Restore it, or delete the lock lines that name it and record them again"
     )

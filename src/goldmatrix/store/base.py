@@ -40,8 +40,12 @@ class Store(Protocol):
     def delete(self, pack: str) -> None: ...
 
 
-def missing(store: Store, pack: str) -> UnavailableError:
-    return UnavailableError(
+class LostError(UnavailableError):
+    """The store answered, and its pack is missing or damaged."""
+
+
+def missing(store: Store, pack: str) -> LostError:
+    return LostError(
         f"the store {store} has no {file_name(pack)}. Check --store; if the pack is lost, "
         "delete the lock lines that name it and record them again"
     )
@@ -66,6 +70,10 @@ class FolderStore:
             with self.path(pack).open("rb") as source:
                 shutil.copyfileobj(source, into)
         except FileNotFoundError:
+            if not self.folder.is_dir():
+                raise UnavailableError(
+                    f"the store {self} has no folder here. Check --store, and that its disk is mounted"
+                ) from None
             raise missing(self, pack) from None
         except OSError as error:
             raise UnavailableError(f"can't copy {self.path(pack)}: {error.strerror}") from None

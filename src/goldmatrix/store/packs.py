@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from goldmatrix import tensors
 from goldmatrix.errors import UnavailableError
+from goldmatrix.store.base import LostError
 from goldmatrix.tensors import Tensor
 
 FORMAT = "1"
@@ -64,7 +65,7 @@ def read(path: Path) -> dict[str, dict[str, Tensor]]:
     try:
         content, metadata = tensors.read(path)
     except ValueError as error:
-        raise UnavailableError(f"the pack {path} is {error}") from None
+        raise LostError(f"the pack {path} is {error}") from None
     if not isinstance(metadata, dict) or metadata.get("goldmatrix_pack") != FORMAT:
         raise UnavailableError(f"the pack {path} is not in format {FORMAT}. Upgrade goldmatrix")
     members: dict[str, dict[str, Tensor]] = {}
@@ -79,4 +80,4 @@ def require(path: Path, digests: Collection[str]) -> None:
     members = read(path)
     for digest in digests:
         if tensors.digest(members.get(digest, {})) != digest:
-            raise UnavailableError(f"the pack {path.name} lacks {digest}. Restore the lock from git")
+            raise LostError(f"the pack {path.name} lacks {digest}. Restore the lock from git")

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from goldmatrix.errors import UsageError, suggest
+from goldmatrix.errors import UnavailableError, UsageError, suggest
 from goldmatrix.report import Audit, Progress, ShelfRow
-from goldmatrix.store import REFERENCE, Archive, Entry, Golden, Lock, Locks
+from goldmatrix.store import REFERENCE, Archive, Entry, Golden, Lock, Locks, LostError
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.request import Request, listed
 
@@ -80,15 +80,17 @@ def _row(lock: Lock[Any], case: str, entries: Sequence[Entry]) -> ShelfRow:
 
 def audit(locks: Sequence[Lock[Any]], archive: Archive) -> Audit:
     wanted = pins(locks)
-    found, faults = Audit(locks=len(locks), packs=len(wanted)), {}
+    found, faults = Audit(locks=len(locks), packs=len(wanted)), dict[str, UnavailableError]()
     with Progress().working_on("verifying") as line:
-        for number, (pack, size, fault) in enumerate(archive.audit(wanted), 1):
-            found.bytes += size
-            if fault:
-                faults[pack] = fault
+        for number, (pack, outcome) in enumerate(archive.audit(wanted), 1):
+            if isinstance(outcome, UnavailableError):
+                faults[pack] = outcome
+            else:
+                found.bytes += outcome
             line.advance("packs", number, len(wanted))
     for lock in locks:
         for case, entry in lock.entries.items():
             for fault in dict.fromkeys(faults[s.pack] for s in entry.stored() if s.pack in faults):
-                found.faults.setdefault(fault, []).append(f"{case} ({lock.target})")
+                group = found.lost if isinstance(fault, LostError) else found.unchecked
+                group.setdefault(str(fault), []).append(f"{case} ({lock.target})")
     return found

@@ -39,7 +39,8 @@ def bring_in(project: Project, request: Request) -> Imported:
     """Packs go up first and locks are replaced last, as in an update."""
     with opened_bundle(request.bundle) as folder:
         offered, source = chosen_locks(folder, request), Archive(folder, None, folder / "packs")
-        if faults := audit(offered, source).faults:
+        checked = audit(offered, source)
+        if faults := checked.lost | checked.unchecked:
             fault = next(iter(faults)).replace(
                 f"the store {folder / 'packs'}", f"the bundle {request.bundle}"
             )
