@@ -1,5 +1,6 @@
 """The ``golden`` commands, on a real S3 server and real git repositories."""
 
+import gzip
 import io
 import os
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -140,6 +142,7 @@ def test_a_bundle_from_s3_validates_a_build_with_no_network(on_s3, tmp_path):
 def test_import_adds_and_accepts_but_replaces_only_when_asked(project):
     project("golden", "export", "new").expect(0)
     project("golden", "export", "new").expect(2, "new exists")
+    assert not (project.folder / "new/known-issues.yaml").exists()
     latest = project.locks()
     git(project.folder, "checkout", "v1", "--", "golden")
     project("golden", "import", "new").expect(1, "1 accepted, 1 refused", f"REFUSED {CASES[0]} (reference)")
@@ -187,9 +190,28 @@ def test_a_damaged_bundle_imports_nothing_and_none_writes_outside_its_folder(pro
     assert not list(tmp_path.rglob("out.lock"))
 
 
-def test_a_bundle_of_format_1_opens(workspace):
-    workspace("golden", "import", FIXTURES / "format-1" / "bundle.tar.gz").expect(0, "2 added")
+def test_a_bundle_of_format_1_opens_and_export_replaces_only_a_bundle(workspace):
+    bundle = Path(shutil.copy(FIXTURES / "format-1" / "bundle.tar.gz", workspace.folder))
+    workspace("golden", "import", bundle).expect(0, "2 added")
     workspace("golden", "verify").expect(0)
+    issues = workspace.write("golden/known-issues.yaml", "issues: []")
+    workspace("golden", "export", bundle).expect(0)
+
+    notes, extended, link = (
+        workspace.write("notes.tar", "mine"),
+        bundle.with_name("more.tar"),
+        bundle.with_name("link.tar"),
+    )
+    extended.write_bytes(gzip.decompress(bundle.read_bytes()))
+    with tarfile.open(extended, "a") as archive:
+        archive.add(notes, "notes.txt")
+    link.symlink_to("nowhere")
+    for path in (notes, extended, link):
+        workspace("golden", "export", path).expect(2, f"{path} exists")
+    assert (notes.read_text(), link.is_symlink()) == ("mine", True)
+    with tarfile.open(extended) as archive:
+        assert archive.extractfile("notes.txt").read() == b"mine"
+        assert archive.extractfile("known-issues.yaml").read() == issues.read_bytes()
 
 
 def test_gc_keeps_what_any_branch_or_tag_pins_and_what_is_young(on_s3, bucket):

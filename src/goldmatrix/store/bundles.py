@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import re
 import shutil
 import tarfile
@@ -30,6 +31,8 @@ def write_bundle(path: Path, files: Mapping[str, Path]) -> None:
     contents = json.dumps({"goldmatrix_bundle": FORMAT, "files": sorted(files)}, indent=1).encode() + b"\n"
     if not path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         return _write_folder(path, files, contents)
+    if os.path.lexists(path) and not _is_exported(path):
+        raise UsageError(f"{path} exists, and is not a bundle as export wrote it. Choose another name.")
     with (
         replacing(path) as file,
         tarfile.open(fileobj=file, mode="w:gz" if path.name.lower().endswith("gz") else "w") as archive,
@@ -42,6 +45,20 @@ def write_bundle(path: Path, files: Mapping[str, Path]) -> None:
     return None
 
 
+def _is_exported(path: Path) -> bool:
+    """Whether it is a bundle, to which nobody has added a file."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    try:
+        with tarfile.open(path) as archive:
+            file = archive.extractfile(_CONTENTS)
+            contents = json.load(file) if file else {}
+            expected = [_CONTENTS, *contents["files"]]
+            return contents["goldmatrix_bundle"] == FORMAT and archive.getnames() == expected
+    except (OSError, tarfile.TarError, EOFError, zlib.error, ValueError, KeyError, TypeError):
+        return False
+
+
 def _header(name: str, size: int) -> tarfile.TarInfo:
     header = tarfile.TarInfo(name)
     header.size = size
@@ -49,7 +66,7 @@ def _header(name: str, size: int) -> tarfile.TarInfo:
 
 
 def _write_folder(path: Path, files: Mapping[str, Path], contents: bytes) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.is_symlink() or (path.exists() and (not path.is_dir() or any(path.iterdir()))):
         raise UsageError(f"{path} exists. Name a new folder, or a file that ends in .tar.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:

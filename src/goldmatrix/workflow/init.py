@@ -1,10 +1,11 @@
 """Starts a project: a matrix, an example suite, and a copy of the shipped goldens."""
 
 import json
+import os
 from pathlib import Path
 
 from goldmatrix.errors import UsageError
-from goldmatrix.files import replacing, shipped
+from goldmatrix.files import MATRIX_FILES, replacing, shipped
 from goldmatrix.matrix import json_schema
 
 _IGNORED = ("/runs/", ".updating")
@@ -16,10 +17,9 @@ def schema_text() -> str:
 
 def init(folder: Path) -> None:
     """Never replaces a file."""
-    if (folder / "matrix.yaml").exists():
-        raise UsageError(
-            f"{folder / 'matrix.yaml'} exists, so this is a project already. Nothing was changed."
-        )
+    for matrix in (folder / name for name in MATRIX_FILES):
+        if os.path.lexists(matrix):
+            raise UsageError(f"{matrix} exists, so this is a project already. Nothing was changed.")
     files = {Path("matrix.schema.json"): schema_text().encode()}
     # matrix.yaml comes last, so an init that was cut short can be run again.
     for source, place in (
@@ -27,10 +27,12 @@ def init(folder: Path) -> None:
         (Path(__file__).with_name("template"), Path()),
     ):
         for path in sorted(source.rglob("[!._]*.*"), reverse=True):
-            if path.suffix != ".pyc":
+            # The shipped known issues apply to every project, and a copy would go stale.
+            if path.suffix != ".pyc" and path.name != "known-issues.yaml":
                 files[place / path.relative_to(source)] = path.read_bytes()
     for name, content in files.items():
-        if not (folder / name).exists():
+        # A new .yaml file would hide the user's .yml.
+        if not any(os.path.lexists(folder / n) for n in (name, str(name).replace(".yaml", ".yml"))):
             with replacing(folder / name) as file:
                 file.write(content)
     with (folder / ".gitignore").open("a+", encoding="utf-8", errors="replace") as ignore:

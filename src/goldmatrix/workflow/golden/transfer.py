@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from goldmatrix.errors import UnavailableError
-from goldmatrix.files import replacing
+from goldmatrix.files import replacing, shipped
 from goldmatrix.report import Imported
 from goldmatrix.store import (
     SETTINGS,
@@ -30,7 +30,10 @@ def export(project: Project, request: Request) -> dict[str, Path]:
     project.archive.prefetch(wanted)
     files = {f"packs/{path.name}": path for path in map(project.archive.file_of, wanted)}
     files |= {f"{lock.target}/{lock.path.name}": lock.path for lock in locks}
-    files |= {f"{stem}.yaml": project.settings_file(stem) for stem in SETTINGS}
+    files["tolerances.yaml"] = project.settings_file("tolerances")
+    # The shipped known issues apply wherever the bundle goes.
+    if (issues := project.settings_file("known-issues")).parent != shipped("golden") and issues.is_file():
+        files["known-issues.yaml"] = issues
     write_bundle(request.bundle, files)
     return files
 
