@@ -12,7 +12,11 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
+from goldmatrix.store import Archive, open_store
+from goldmatrix.tensors import path_in
+from goldmatrix.worker.outputs import capture, save
 from support import servers
 from support.git import commit_all, git
 from support.workspace import FIXTURES, PRODUCT, Workspace
@@ -214,28 +218,92 @@ def test_a_bundle_of_format_1_opens_and_export_replaces_only_a_bundle(workspace)
         assert archive.extractfile("known-issues.yaml").read() == issues.read_bytes()
 
 
-def test_gc_keeps_what_any_branch_or_tag_pins_and_what_is_young(on_s3, bucket):
+def test_gc_keeps_what_any_branch_or_tag_pins_what_is_young_and_what_was_never_pinned(on_s3, bucket):
     def unused(*options):
         return set(on_s3("golden", "gc", "--json", *options).expect(0).json["unused"])
 
-    pinned = set(bucket.keys())
     others = {
         f"goldens/below/{'b' * 64}.safetensors",
         "goldens/notes.txt",
         f"goldens2/{'c' * 64}.safetensors",
     }
-    for key in (*others, f"goldens/{'a' * 64}.safetensors"):
+    for key in others:
         bucket.client.put_object(Bucket=bucket.name, Key=key, Body=b"x")
-    assert unused() == set()
+    before, replaced = set(bucket.keys()), {f"goldens/{pack_of(on_s3, CASES[0])}"}
+    replaced.add(f"goldens/{on_s3.entries('reference')[CASES[0]]['tensors']['pack']}.safetensors")
     git(on_s3.folder, "checkout", "--orphan", "empty")
     git(on_s3.folder, "rm", "-rf", "golden")
     commit_all(on_s3.folder)
-    on_s3("golden", "gc", "--grace", "0").expect(0, "a" * 64, "A dry run")
-    assert len(bucket.keys()) == len(pinned) + 4
-    on_s3("golden", "gc", "--grace", "0", "--delete").expect(0, "deleted")
-    assert set(bucket.keys()) == pinned | others
+    assert unused("--grace", "0", "--not-shared") == set()
     git(on_s3.folder, "branch", "-D", "main")
-    assert len(unused("--grace", "0")) == 2
+    assert unused("--not-shared") == set()
+    # These packs were copied to the bucket, so nothing says who else did that.
+    on_s3("golden", "gc", "--grace", "0", "--delete").expect(0, "Kept 2 packs", "--not-shared")
+    on_s3("golden", "gc", "--grace", "0", "--not-shared").expect(0, "A dry run")
+    assert set(bucket.keys()) == before
+    stranger = f"goldens/{'a' * 64}.safetensors"
+    bucket.client.put_object(Bucket=bucket.name, Key=stranger, Body=b"x")
+    on_s3("golden", "gc", "--grace", "0", "--not-shared", "--delete").expect(0, "deleted")
+    assert set(bucket.keys()) == before - replaced | {stranger}
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_gc_deletes_no_pack_that_another_project_may_pin(kind, tmp_path, request):
+    location = request.getfixturevalue("bucket").url if kind == "s3" else str(tmp_path / "store")
+    store = open_store(location, tmp_path)
+
+    def new_project(name):
+        project = Workspace(tmp_path / name)
+        project.environment["GOLDMATRIX_STORE"] = location
+        project.write("README", name)
+        commit_all(project.folder)
+        return project
+
+    def record(project, number):
+        digest = save(tmp_path, capture({"y": torch.full((2,), number)}))
+        archive = Archive(project.folder / "golden", store, tmp_path / "cache")
+        return archive.publish({digest: path_in(tmp_path, digest)})[digest]
+
+    def pin(project, *packs):
+        project.write("golden/reference/mine.lock", "".join(f'{{"pack":"{pack}"}}\n' for pack in packs))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GIT_COMMITTER_DATE", "2020-01-01T00:00:00Z")
+            commit_all(project.folder)
+
+    def deleted_by(project):
+        before = {holding.pack for holding in store.holdings()}
+        project("golden", "gc", "--grace", "0", "--delete").expect(0)
+        return before - {holding.pack for holding in store.holdings()}
+
+    ours, theirs = new_project("ours"), new_project("theirs")
+    only_theirs, recorded_first_by_them = record(theirs, 0), record(theirs, 1)
+    alone, recorded_by_both, imported, copied, current = (record(ours, number) for number in range(2, 7))
+    assert (record(ours, 1), record(theirs, 3)) == (recorded_first_by_them, recorded_by_both)
+    file = tmp_path / "pack"
+    for pack in (imported, copied):
+        with file.open("wb") as into:
+            store.download(pack, into)
+        if pack == imported:
+            Archive(theirs.folder / "golden", store, tmp_path / "cache").adopt({pack: file})
+        else:
+            time.sleep(0.02)  # a file's time is coarse
+            store.upload(pack, file, "")  # as a program that leaves no mark does
+    pin(ours, alone, recorded_first_by_them, recorded_by_both, imported, copied)
+    pin(ours, current)
+    assert deleted_by(ours) == set()  # whoever pins only_theirs may have copied our locks
+
+    store.delete(only_theirs)
+    pin(theirs, alone, current)  # copied lines
+    pin(theirs, recorded_first_by_them, recorded_by_both, imported, copied)
+    assert deleted_by(theirs) == set()
+    git(tmp_path, "clone", ours.folder, "clone")
+    clone = Workspace(tmp_path / "clone")
+    clone.environment = ours.environment
+    assert deleted_by(clone) == {alone}
+    record(ours, 7)  # an update that was never committed
+    pin(ours, alone := record(ours, 8))
+    pin(ours, current)
+    assert deleted_by(ours) == {alone}
 
 
 def test_gc_keeps_an_old_pack_while_a_revert_or_a_merge_may_need_it(project):

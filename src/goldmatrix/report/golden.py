@@ -111,9 +111,12 @@ class Sweep:
     store: str
     grace: float  # days
     deleted: bool
+    shared: bool  # the store has packs that are neither in this history nor from this clone
     # The packs, with their sizes.
     pinned: dict[str, int] = field(default_factory=dict)
     young: dict[str, int] = field(default_factory=dict)
+    never_pinned: dict[str, int] = field(default_factory=dict)
+    maybe_pinned_elsewhere: dict[str, int] = field(default_factory=dict)
     unused: dict[str, int] = field(default_factory=dict)
 
 
@@ -124,13 +127,27 @@ def show_sweep(sweep: Sweep, *, as_json: bool) -> int:
     groups = {
         f"pinned now, or in the last {sweep.grace:g} days": sweep.pinned,
         f"uploaded in the last {sweep.grace:g} days": sweep.young,
+        "never pinned by this repository": sweep.never_pinned,
+        "once pinned here, and maybe still elsewhere": sweep.maybe_pinned_elsewhere,
         "deleted" if sweep.deleted else "unused": sweep.unused,
     }
     rows = [[name, f"{len(packs):,}", size(sum(packs.values()))] for name, packs in groups.items()]
     show_table([[sweep.store, "packs", "size"], *rows])
     if sweep.unused:
         names = [f"{pack}.safetensors" for pack in sweep.unused]
-        show("\n" + "\n".join(names[:_MOST_LISTED]) + "\n... --json lists all" * (len(names) > _MOST_LISTED))
+        show("\n" + "\n".join(names[:_MOST_LISTED]))
+        if len(names) > _MOST_LISTED:
+            show("... --json lists all")
+    if sweep.maybe_pinned_elsewhere:
+        cause = (
+            "the store also holds packs that this repository doesn't know"
+            if sweep.shared
+            else "the store doesn't show that this repository alone uploaded them"
+        )
+        show(
+            f"\nKept {counted(len(sweep.maybe_pinned_elsewhere), 'pack')} that others may pin: {cause}. "
+            "If no other repository or fork uses this store, add --not-shared."
+        )
     if sweep.unused and not sweep.deleted:
-        show("\nA dry run: nothing was deleted. If no other repository uses this store, add --delete.")
+        show("\nA dry run: nothing was deleted. --delete deletes the unused packs.")
     return 0

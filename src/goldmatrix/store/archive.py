@@ -13,7 +13,8 @@ from typing import TypeVar
 from goldmatrix.errors import UnavailableError, UsageError
 from goldmatrix.files import replacing
 from goldmatrix.store import packs
-from goldmatrix.store.base import FolderStore, LostError, Store, file_name
+from goldmatrix.store.base import SHARED, FolderStore, LostError, Store, file_name
+from goldmatrix.store.history import mark_for
 from goldmatrix.store.locks import Stored
 from goldmatrix.store.s3 import S3Store
 from goldmatrix.tensors import Tensor
@@ -39,7 +40,7 @@ def open_store(location: str, relative_to: Path) -> Store:
 class Archive:
     def __init__(self, golden: Path, store: Store | None, cache: Path) -> None:
         self._own, self._cache = FolderStore(golden / "packs"), FolderStore(cache)
-        self.store = store or self._own
+        self._golden, self.store = golden, store or self._own
         self.offline = ""  # set it to use only what is on this machine: why a pack can't be had
         self.downloaded_bytes = 0
         self._found: dict[str, Path | UnavailableError] = {}
@@ -73,15 +74,39 @@ class Archive:
         def send(members: dict[str, Path]) -> dict[str, str]:
             with tempfile.TemporaryDirectory(prefix="goldmatrix-") as scratch:
                 name = packs.write(Path(scratch, "pack"), members)
-                self.store.upload(name, Path(scratch, "pack"))
+                self._upload(name, Path(scratch, "pack"), self._mark)
             return dict.fromkeys(members, name)
 
         sent = _in_parallel(send, list(packs.group(files)))
         return {digest: name for placed in sent for digest, name in placed.items()}
 
     def adopt(self, files: Mapping[str, Path]) -> None:
-        """Upload whole packs, given by name."""
-        _in_parallel(lambda name: self.store.upload(name, files[name]), list(files))
+        """Upload whole packs, given by name. They came from elsewhere, so others may pin them too."""
+        _in_parallel(lambda name: self._upload(name, files[name], SHARED), list(files))
+
+    def marks(self, names: list[str]) -> dict[str, str]:
+        """Who recorded each of these packs of the store."""
+        unmarked = self._mark if self._store_is_own else ""
+        found = _in_parallel(self.store.mark_of, names)
+        return {name: mark or unmarked for name, mark in zip(names, found, strict=True)}
+
+    def _upload(self, name: str, file: Path, mark: str) -> None:
+        earlier = self.store.mark_of(name)
+        if self._store_is_own and not earlier:
+            mark = ""  # the folder belongs to one project, and may be in git
+        elif earlier not in (None, mark):
+            mark = SHARED  # two projects that record the same tensors get the same pack
+        self.store.upload(name, file, mark)
+
+    @functools.cached_property
+    def _mark(self) -> str:
+        return mark_for(self._golden)
+
+    @property
+    def _store_is_own(self) -> bool:
+        """Not if golden/packs is a link, since other projects may link to the same folder."""
+        own = self._golden.resolve() / "packs"
+        return isinstance(self.store, FolderStore) and self.store.folder.resolve() == own
 
     def audit(self, wanted: Mapping[str, Collection[str]]) -> Iterator[tuple[str, int | UnavailableError]]:
         """For each pack, given with its digests: its size, or what went wrong. No cache is read."""

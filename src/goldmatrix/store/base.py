@@ -1,17 +1,23 @@
 """What a store of packs does, and the store that is a folder."""
 
+import contextlib
 import datetime
+import os
 import re
 import shutil
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 from goldmatrix.errors import UnavailableError
-from goldmatrix.files import replacing
+from goldmatrix.files import replacing, write_text
 
 
 def file_name(pack: str) -> str:
     return f"{pack}.safetensors"
+
+
+# A pack's mark says who recorded it: "COMMIT:CLONE", from mark_for. This one says that others may pin it.
+SHARED = "shared"
 
 
 def pack_named(file: str) -> str:
@@ -32,8 +38,11 @@ class Store(Protocol):
 
     def download(self, pack: str, into: BinaryIO) -> None: ...
 
-    def upload(self, pack: str, file: Path) -> None:
+    def upload(self, pack: str, file: Path, mark: str) -> None:
         """A pack is named by its content, so doing this twice, or twice at once, is harmless."""
+
+    def mark_of(self, pack: str) -> str | None:
+        """None if the store lacks the pack. Empty if its last upload left no mark, or it can't be read."""
 
     def holdings(self) -> list[Holding]: ...
 
@@ -78,12 +87,26 @@ class FolderStore:
         except OSError as error:
             raise UnavailableError(f"can't copy {self.path(pack)}: {error.strerror}") from None
 
-    def upload(self, pack: str, file: Path) -> None:
+    def upload(self, pack: str, file: Path, mark: str) -> None:
         try:
             with file.open("rb") as source, replacing(self.path(pack)) as target:
                 shutil.copyfileobj(source, target)
+            if mark:
+                write_text(self._mark_file(pack), mark)
         except OSError as error:
             raise UnavailableError(f"can't write to the store {self}: {error.strerror}") from None
+
+    def mark_of(self, pack: str) -> str | None:
+        if not os.path.lexists(self.path(pack)):
+            return None
+        with contextlib.suppress(OSError):
+            # A pack that is newer than its mark was written again, by something that leaves no mark.
+            if self._mark_file(pack).stat().st_mtime >= self.path(pack).stat().st_mtime:
+                return self._mark_file(pack).read_text(errors="replace")
+        return ""
+
+    def _mark_file(self, pack: str) -> Path:
+        return self.folder / f".{pack}.mark"
 
     def holdings(self) -> list[Holding]:
         self.check()
@@ -96,5 +119,6 @@ class FolderStore:
     def delete(self, pack: str) -> None:
         try:
             self.path(pack).unlink(missing_ok=True)
+            self._mark_file(pack).unlink(missing_ok=True)
         except OSError as error:
             raise UnavailableError(f"can't delete from the store {self}: {error.strerror}") from None

@@ -1,8 +1,12 @@
 """The locks that a git repository holds in other commits than the one that is checked out."""
 
+import contextlib
 import datetime
+import functools
+import hashlib
 import os
 import re
+import socket
 import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +22,18 @@ def packs_in(lock: bytes) -> set[str]:
     return {name.decode() for name in _PACK.findall(lock.replace(b"\0", b""))}  # UTF-16 too
 
 
+def mark_for(golden: Path) -> str:
+    """Names the repository by a commit, if it has one yet, and this clone by its place."""
+    commit = ""
+    with contextlib.suppress(UsageError, UnavailableError):
+        commit = History(golden).first_commit()
+    return f"{commit}:{_clone_id(golden)}"
+
+
+def _clone_id(golden: Path) -> str:
+    return hashlib.sha256(os.fsencode(f"{socket.gethostname()} {golden.resolve()}")).hexdigest()[:16]
+
+
 class History:
     def __init__(self, golden: Path) -> None:
         folder = golden.resolve()
@@ -27,6 +43,28 @@ class History:
         except UnavailableError as error:
             raise UsageError(f"{golden} must be in a git repository, but {error}.") from None
         self._golden = folder.relative_to(self._top.resolve())
+
+    def first_commit(self) -> str:
+        """Or in a shallow clone, the oldest that it has."""
+        return self._lines("rev-list", "--first-parent", "--max-parents=0", "HEAD")[0]
+
+    def is_from_this_clone(self, mark: str) -> bool:
+        return mark.partition(":")[2] == _clone_id(self._top / self._golden)
+
+    def is_from_this_repository(self, mark: str) -> bool:
+        return self.is_from_this_clone(mark) or mark.partition(":")[0] in self._commits
+
+    @functools.cached_property
+    def _commits(self) -> set[str]:
+        return set(self._lines("rev-list", "--all", "--reflog"))
+
+    def once_pinned_packs(self) -> set[str]:
+        """By a lock of any commit, however old."""
+        changes = self._git(
+            *("log", "--all", "--reflog", "--full-history", "--root", "-m", "--format=", "--unified=0"),
+            *("--text", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--", "*.lock"),
+        )
+        return {name.decode() for name in re.findall(rb'"pack": ?"([0-9a-f]{64})"', changes)}
 
     def merge_base(self, first: str, second: str) -> str:
         return self._lines("merge-base", self._commit(first), self._commit(second))[0]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _BODY_ATTEMPTS = 3
+_MARK = "goldmatrix-mark"
 
 
 class S3Store:
@@ -60,12 +61,28 @@ class S3Store:
                     if not attempts_left:
                         raise
 
-    def upload(self, pack: str, file: Path) -> None:
+    def upload(self, pack: str, file: Path, mark: str) -> None:
         from boto3.s3.transfer import TransferConfig
 
         config = TransferConfig(multipart_threshold=64 << 20, multipart_chunksize=64 << 20, use_threads=False)
         with self._explained("write", pack), file.open("rb") as source:
-            self._client().upload_fileobj(source, self._bucket, self._prefix + file_name(pack), Config=config)
+            key, extra = self._prefix + file_name(pack), {"Metadata": {_MARK: mark}}
+            self._client().upload_fileobj(source, self._bucket, key, ExtraArgs=extra, Config=config)
+
+    def mark_of(self, pack: str) -> str | None:
+        from botocore.exceptions import ClientError
+
+        with self._explained("reach", pack):
+            try:
+                found = self._client().head_object(Bucket=self._bucket, Key=self._prefix + file_name(pack))
+            except ClientError as error:
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if status == 404:
+                    return None
+                if status in (400, 401, 403):  # a missing pack too, without s3:ListBucket
+                    return ""
+                raise
+        return {name.lower(): value for name, value in found["Metadata"].items()}.get(_MARK, "")
 
     def holdings(self) -> list[Holding]:
         with self._explained("list", ""):
