@@ -106,12 +106,14 @@ def test_a_venv_is_made_once_and_a_failed_one_is_never_used(tmp_path, indexes):
     assert prepare() == (venv, [])
 
 
-def test_a_rebuilt_wheel_gets_a_new_installation(tmp_path):
-    packages = Packages(Wheel("2.13.0", "cpu"), index=Index(folder=tmp_path))
-    make_wheel(tmp_path, "torch", "2.13.0+cpu")
-    before = packages.ingredients
-    make_wheel(tmp_path, "torch", "2.13.0+cpu", requires=["numpy"])
-    assert packages.ingredients != before
+def test_a_rebuilt_wheel_gets_a_new_installation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch, wheel = Wheel("2.13.0", "cpu"), make_wheel(tmp_path, "mine", "1")
+    stacks = [Packages(torch, index=Index(folder=tmp_path))]
+    stacks += [Packages(torch, (text,)) for text in (wheel.name, f"mine @ {wheel.as_uri()}")]
+    before = [packages.ingredients for packages in stacks]
+    make_wheel(tmp_path, "mine", "1", requires=["numpy"])
+    assert not [packages for packages in stacks if packages.ingredients in before]
 
 
 def test_a_requirement_s_login_and_query_are_no_part_of_a_label():

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from goldmatrix.cell import Wheel, in_full, numbers
 from goldmatrix.errors import UnavailableError
@@ -122,12 +123,19 @@ def pip_download(folder: Path, python: str) -> list[str]:
 
 
 def describe_requirements(requirements: Sequence[str]) -> list[str]:
-    """A URL's query may hold a token, or choose the file, so only its digest stays."""
-    queries = [text.partition("?")[2] for text in requirements]
-    return sorted(
-        without_logins(text) + short_digest(query) * bool(query)
-        for text, query in zip(requirements, queries, strict=True)
-    )
+    return sorted(map(_describe, requirements))
+
+
+def _describe(requirement: str) -> str:
+    text = without_logins(requirement)
+    # A URL's query may hold a token, or choose the file, so only its digest stays.
+    if query := requirement.partition("?")[2]:
+        text += short_digest(query)
+    # A file on this machine can be built again under the same name.
+    local = re.search(r"file://[^/]*([^\s#]+)|^([^\s\[;@]+\.(?:whl|zip|tar\.gz))", requirement)
+    if local and (path := Path(local[2] or unquote(local[1]))).is_file():
+        text += f" {_contents(path)[:12]}"
+    return text
 
 
 def numpy_for(wheel: Wheel) -> str:
@@ -136,7 +144,7 @@ def numpy_for(wheel: Wheel) -> str:
 
 
 def _contents(wheel: Path) -> str:
-    """A zip file ends in the checksums of its members, so its end stands for all of it."""
+    """A zip or gzip file ends in the checksums of its contents, so its end stands for all of it."""
     with wheel.open("rb") as file:
         file.seek(max(0, wheel.stat().st_size - (4 << 20)))
         return hashlib.sha256(file.read()).hexdigest()
