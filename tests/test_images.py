@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from goldmatrix.cell import ENGINES
+from goldmatrix.runtimes import Docker
+from goldmatrix.runtimes.engines.registry import look_up
 from support import servers
 from support.gpus import A100, machine_with
 from support.wheels import make_wheel
@@ -108,16 +111,93 @@ def test_an_image_has_what_its_own_python_needs_and_its_build_leaves_nothing(pro
     assert site.output_of(name, "python3", "-c", program) == "True\n"
 
 
-def test_a_rebuild_takes_a_base_that_has_moved(project, site):
-    moving = f"{site.registry}/moving-base"
-    container = site.docker.containers.create(site.base, "new")
-    container.commit(moving)
+def derive(site, name, version, parent=None):
+    """Makes an image that knows its version. It is on this machine alone."""
+    container = site.docker.containers.create(parent or site.base, "true")
+    container.commit(name, changes=f"ENV VERSION={version}")
     container.remove()
-    assert "error" not in site.docker.images.push(f"{moving}:latest")
-    site.docker.images.get(site.base).tag(moving)
-    project.matrix(CPU, base=moving)
-    images = [project.image("build", *options)["image"] for options in ([], ["--rebuild"])]
-    assert [site.docker.images.get(image["id"]).attrs["Config"]["Cmd"] for image in images] == [None, ["new"]]
+
+
+def publish(site, name, version):
+    """Moves the tag in the registry, as another machine would."""
+    before = site.docker.images.list(name)
+    derive(site, name, version)
+    assert "error" not in site.docker.images.push(f"{name}:latest")
+    for image in before:
+        image.tag(name)
+
+
+def test_an_image_follows_its_base_and_one_that_is_here_needs_no_registry(project, site):
+    def built(*options, **environment):
+        found = project.image("build", *options, **environment)
+        return found["name"], site.docker.images.get(found["name"]).attrs["Config"]["Env"][0]
+
+    base = f"{site.registry}/moving-base"
+    project.matrix(CPU, base=base)
+    publish(site, base, 1)
+    first = built()
+    publish(site, base, 2)
+    assert built("--no-pull") == first
+    second = built()
+    derive(site, base, 3)  # the registry's must not replace it
+    third = built()
+    assert [version for _, version in (first, second, third)] == ["VERSION=1", "VERSION=2", "VERSION=3"]
+    assert len({first[0], second[0], third[0]}) == 3
+    assert built("--rebuild") == second
+
+    project.image("push")
+    site.docker.images.remove(base)
+    shutil.rmtree(site.storage / "docker/registry/v2/repositories/moving-base")
+    assert built() == second
+    # A machine that never had the base.
+    name, version = built(GOLDMATRIX_CACHE=str(project.folder / "other-cache"))
+    assert (second[0].startswith(f"{name}-"), version) == (True, "VERSION=2")
+
+
+@pytest.mark.parametrize("runtime", ENGINES)
+def test_a_ready_image_follows_its_tag(project, site, runtime):
+    def push(text):
+        with tarfile.open(project.folder / "image.tar", "w") as archive:
+            archive.add(project.write(text, text), text)
+        before = site.docker.images.list(name)
+        site.docker.api.import_image(str(project.folder / "image.tar"), name)
+        assert "error" not in site.docker.images.push(f"{name}:latest")
+        digest = site.docker.images.get_registry_data(name).id
+        assert look_up(name) == (digest, (docker := Docker()).content_of(docker.find(name)))
+        for image in before:
+            image.tag(name)
+        return digest
+
+    name = f"{site.registry}/ready-{runtime}"
+    project.matrix(f"{{cpu: native, torch: 2.13.0, image: '{name}'}}")
+    command = ["images", "build", "--json", "--runtime", site.needs(runtime)]
+    alone = {} if runtime == "docker" else {"DOCKER_HOST": "unix:///nowhere"}
+    with pytest.MonkeyPatch.context() as patch:
+        for variable, value in site.environment.items():
+            patch.setenv(variable, value)
+        for text in ("first", "second"):
+            digest = push(text)
+            assert project(*command, **alone).expect(0).json["images"][0]["image"]["digest"] == digest
+    shutil.rmtree(site.storage / f"docker/registry/v2/repositories/ready-{runtime}")
+    assert project(*command, **alone).expect(0).json["images"][0]["image"]["digest"] == digest
+
+
+def test_a_ready_image_gets_the_requirements_and_keeps_its_own_packages(project, site):
+    wheels, name = project.folder / "wheels", f"{site.registry}/ready"
+    report = "import mine, kept, replaced, more; raise ImportError(mine.v + kept.v + replaced.v + more.v)"
+    make_wheel(wheels, "torch", "2.13.0+cpu", code=report)
+    for version in "12":
+        for package in ("kept", "replaced", "more"):
+            make_wheel(wheels, package, version, code=f"v = ' {package} {version}'")
+    make_wheel(wheels, "mine", "1", requires=["torch", "kept", "more"], code="v = 'mine'")
+    project.matrix(CPU, more="worker: {requirements: [kept==1, replaced==1]}")
+    derive(site, name, 1, parent=project.image("build")["name"])
+
+    ready = f"{{cpu: native, torch: 2.13.0, image: '{name}'}}"
+    project.matrix(ready, more="worker: {requirements: [mine, replaced>1]}")
+    project("run").expect(3, "ImportError: mine kept 1 replaced 2 more 2")
+    project.matrix(ready, more="worker: {requirements: torch==2.13.0+cu126}")
+    project("run").expect(3, f"pip can't add worker.requirements to {name}")
 
 
 def test_two_jobs_on_one_machine_build_an_image_once(project):

@@ -118,6 +118,11 @@ def test_it_builds_installs_and_reuses_all_that_it_can(workspace, site, source, 
     assert (record["cache"]["cache_miss"], record["cache"]["direct_cache_hit"]) == ("1", "1")
     assert "installing the" not in text
 
+    container = site.docker.containers.create(f"{site.registry}/cuda:11.1.1-ubuntu18.04", "true")
+    container.commit(f"{site.registry}/cuda", "11.1.1-ubuntu18.04", changes="ENV MOVED=yes")
+    container.remove()
+    assert build()[2]["environment"]["MOVED"] == "yes"  # so the wheel was compiled again
+
     workspace.write(
         "fix.patch",
         "--- a/versions.c\n+++ b/versions.c\n@@ -1 +1,2 @@\n+#error broken\n #include <cudnn.h>\n",

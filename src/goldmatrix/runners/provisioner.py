@@ -35,7 +35,9 @@ from goldmatrix.runtimes import (
     find_python,
     image_name,
     is_sif,
+    known_content,
     prepare_venv,
+    with_requirements,
 )
 
 # A venv comes before the engines that are often installed, but not set up.
@@ -55,6 +57,7 @@ class Provisioner:
     staged: Image | None = None  # in a job: the image that was made ready for it
     _engines: dict[object, Engine | UnavailableError] = field(default_factory=dict)
     _checkouts: dict[tuple[str, str], Checkout] = field(default_factory=dict)
+    _base_contents: dict[tuple[str, str], str] = field(default_factory=dict)
     _prepared: dict[object, Runtime | UnavailableError] = field(default_factory=dict)
 
     def engine(self, name: str) -> Engine:
@@ -109,31 +112,53 @@ class Provisioner:
         return self.container(cell, self.workshop(runtime, log, say))
 
     def workshop(self, runtime: str, log: Path, say: Say) -> Workshop:
+        builders = self._builders(runtime)
+        return Workshop(
+            self.engine(runtime), builders, cache_folder(), log, say, base_contents=self._base_contents
+        )
+
+    def _builders(self, runtime: str) -> list[Builder]:
+        """Those whose images the runtime can use."""
         builders = []
-        for name in ENGINES if runtime == "apptainer" else ():
+        for name in ENGINES:
             with contextlib.suppress(UnavailableError):
-                builders += [engine] if isinstance(engine := self.engine(name), Builder) else []
-        return Workshop(self.engine(runtime), builders, cache_folder(), log, say)
+                if runtime in (name, "apptainer") and isinstance(engine := self.engine(name), Builder):
+                    builders.append(engine)
+        return builders
 
     def container(self, cell: Cell, workshop: Workshop) -> Container:
-        if self.staged:
-            return Container(workshop.engine, self.staged)
         if cell.image:
-            return Container(workshop.engine, workshop.ready(self.image_name(cell)))
-        return Container(workshop.engine, workshop.obtain(self.recipe(cell), self.images.registry))
+            image = self.staged or workshop.ready(self._located(cell.image))
+            return with_requirements(image, self.requirements, self._index(), workshop)
+        return Container(
+            workshop.engine, self.staged or workshop.obtain(self.recipe(cell), self.images.registry)
+        )
 
-    def image_name(self, cell: Cell) -> str:
-        return self._located(cell.image) or image_name(self.recipe(cell), self.images.registry)
+    def image_name(self, cell: Cell, workshop: Workshop) -> str:
+        """For what its base is now."""
+        if cell.image:
+            return self._located(cell.image)
+        recipe = self.recipe(cell)
+        return image_name(recipe, self.images.registry, workshop.base_content(recipe.base))
+
+    def known_image_name(self, cell: Cell, runtime: str) -> str:
+        """For what its base last was on this machine. No registry is asked."""
+        if cell.image:
+            return self._located(cell.image)
+        recipe = self.recipe(cell)
+        content = known_content(recipe.base, self._builders(runtime), cache_folder())
+        return image_name(recipe, self.images.registry, content)
 
     def _located(self, image: str) -> str:
         return str(within(self.root, image)) if is_sif(image) else image
 
     def _packages(self, cell: Cell) -> Packages:
         assert cell.wheel is not None
+        return Packages(cell.wheel, self.requirements, self._index())
+
+    def _index(self) -> Index:
         folder = within(self.root, self.images.wheels) if self.images.wheels else None
-        return Packages(
-            cell.wheel, self.requirements, Index(self.images.index, self.images.torch_index, folder)
-        )
+        return Index(self.images.index, self.images.torch_index, folder)
 
     def recipe(self, cell: Cell) -> Recipe:
         packages = self._packages(cell)

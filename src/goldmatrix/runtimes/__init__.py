@@ -7,9 +7,10 @@ from goldmatrix.runtimes.engines.docker_engine import Docker
 from goldmatrix.runtimes.engines.podman import Podman
 from goldmatrix.runtimes.images.checkout import Checkout
 from goldmatrix.runtimes.images.pip_recipe import PipRecipe
+from goldmatrix.runtimes.images.requirements import with_requirements
 from goldmatrix.runtimes.images.source_recipe import SourceRecipe
 from goldmatrix.runtimes.images.toolchain import AptRepository, Toolchain
-from goldmatrix.runtimes.images.workshop import Recipe, Workshop, image_name, recipe_of
+from goldmatrix.runtimes.images.workshop import Recipe, Workshop, image_name, known_content, recipe_of
 from goldmatrix.runtimes.interpreter import Interpreter
 from goldmatrix.runtimes.modules import Modules
 from goldmatrix.runtimes.packages import Index, Packages
@@ -42,9 +43,11 @@ __all__ = [
     "find_python",
     "image_name",
     "is_sif",
+    "known_content",
     "last_lines",
     "prepare_venv",
     "recipe_of",
     "short_digest",
     "usable_cores",
+    "with_requirements",
 ]

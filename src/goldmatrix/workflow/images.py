@@ -28,6 +28,7 @@ class _Stack:
 def build(project: Project, request: Request) -> list[ImageState]:
     def obtain(stack: _Stack, workshop: Workshop) -> None:
         workshop = replace(workshop, rebuild=request.rebuild, asks_registry=not request.no_pull)
+        stack.state.name = project.provisioner.image_name(stack.cell, workshop)
         stack.state.image = project.provisioner.container(stack.cell, workshop).image
 
     return _for_each(project, _stacks(project, request), obtain)
@@ -35,6 +36,7 @@ def build(project: Project, request: Request) -> list[ImageState]:
 
 def pull(project: Project, request: Request) -> list[ImageState]:
     def download(stack: _Stack, workshop: Workshop) -> None:
+        stack.state.name = project.provisioner.image_name(stack.cell, workshop)
         workshop.pull(stack.state.name)
         stack.state.image = project.provisioner.container(stack.cell, workshop).image
 
@@ -45,7 +47,8 @@ def pull(project: Project, request: Request) -> list[ImageState]:
 
 def push(project: Project, request: Request) -> list[ImageState]:
     def upload(stack: _Stack, workshop: Workshop) -> None:
-        stack.state.image = workshop.push(project.provisioner.recipe(stack.cell), stack.state.name)
+        provisioner = project.provisioner
+        stack.state.image = workshop.push(provisioner.recipe(stack.cell), provisioner.images.registry)
 
     stacks = [stack for stack in _stacks(project, request) if not stack.cell.image]
     if not stacks:
@@ -59,13 +62,13 @@ def survey(project: Project, request: Request) -> list[ImageState]:
     stacks = _stacks(project, request, everything=True)
     for stack in stacks:
         with _noting_faults(stack.state):
-            stack.state.name = project.provisioner.image_name(stack.cell)
             try:
                 stack.state.runtime = project.provisioner.runtime_for(stack.cell, stack.runtime, ENGINES)
             except UnavailableError:
                 if request.runtime:
                     raise
-            else:
+            stack.state.name = project.provisioner.known_image_name(stack.cell, stack.state.runtime)
+            if stack.state.runtime:
                 stack.state.image = project.provisioner.engine(stack.state.runtime).find(stack.state.name)
     return [stack.state for stack in stacks]
 
@@ -112,7 +115,7 @@ def _for_each(
             _noting_faults(stack.state),
         ):
             stack.state.runtime = provisioner.runtime_for(stack.cell, stack.runtime, ENGINES)
-            stack.state.name = provisioner.image_name(stack.cell)
+            stack.state.name = provisioner.known_image_name(stack.cell, stack.state.runtime)
             log = _new_log(stack.cell)
             act(stack, provisioner.workshop(stack.state.runtime, log, line.say))
             log.unlink(missing_ok=True)

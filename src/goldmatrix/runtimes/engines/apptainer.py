@@ -27,6 +27,7 @@ from goldmatrix.runtimes.engines.base import (
     mount_options,
 )
 from goldmatrix.runtimes.engines.names import repository_of
+from goldmatrix.runtimes.engines.registry import look_up
 from goldmatrix.runtimes.process import Ran, ask, environment, process_group, run_logged
 
 # Through these, the caller's shell would put its own variables and folders into a container.
@@ -54,6 +55,8 @@ class Apptainer(Engine):
     def pull(self, name: str, log: Path) -> Ran:
         digest = name.partition("@")[2]  # it refuses a tag beside a digest
         source = f"{repository_of(name)}@{digest}" if digest else name
+        with contextlib.suppress(UnavailableError):  # Apptainer will say what is wrong
+            digest = digest or look_up(name).digest
         return self._make(name, f"docker://{source}", log, digest=digest)
 
     def convert(self, image: Image, holder: Builder, log: Path) -> Ran:

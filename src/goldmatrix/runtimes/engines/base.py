@@ -7,14 +7,15 @@ import os
 import secrets
 import subprocess
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from goldmatrix.errors import UnavailableError
 from goldmatrix.results import Image
-from goldmatrix.runtimes.base import Launch, MaskedLog, Poll, last_lines
+from goldmatrix.runtimes.base import Launch, MaskedLog, Poll, last_lines, short_digest
 from goldmatrix.runtimes.process import Ran
 
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -53,11 +54,19 @@ class Builder(Engine):
     """An engine that reads Dockerfiles, and whose images a registry holds."""
 
     @abc.abstractmethod
+    def content_of(self, image: Image) -> str:
+        """Its ``content_id``."""
+
+    @abc.abstractmethod
     def build(self, build: Build, log: Path) -> Ran: ...
 
     @abc.abstractmethod
     def push(self, name: str, log: Path) -> Ran:
         """The output ends in the digest that the registry gave it."""
+
+    @abc.abstractmethod
+    def push_as(self, image: Image, name: str, log: Path) -> Ran:
+        """Under a second name, which only the registry keeps."""
 
     @abc.abstractmethod
     def prune(self, label: str) -> None:
@@ -79,12 +88,19 @@ class Container:
 
     engine: Engine
     image: Image
+    packages: Path | None = None  # a folder of this machine, which Python searches before the image's own
+    pythonpath: str = ""  # the image's own, which that folder must not displace
 
     @property
     def name(self) -> str:
-        return f"{self.engine.name} {self.image.name} {self.image.id}"
+        name = f"{self.engine.name} {self.image.name} {self.image.id}"
+        return f"{name} with {self.packages}" if self.packages else name
 
     def start(self, launch: Launch) -> AbstractContextManager[Poll]:
+        if self.packages:
+            folders = [str(self.packages), launch.environment.get("PYTHONPATH", self.pythonpath)]
+            environment = {**launch.environment, "PYTHONPATH": ":".join(filter(None, folders))}
+            launch = replace(launch, environment=environment, readable=[*launch.readable, self.packages])
         return self.engine.start(self.image, launch)
 
     def run(self, launch: Launch) -> bool:
@@ -93,6 +109,12 @@ class Container:
             while (code := poll()) is None:
                 time.sleep(0.02)
         return code == 0
+
+
+def content_id(layers: Sequence[str], config: Mapping[str, Any]) -> str:
+    """Names an image alike in every engine and in its registry, which its id and its digest don't."""
+    settings = ("Env", "Entrypoint", "Cmd", "User", "WorkingDir", "Labels")
+    return short_digest([layers, [config.get(name) or None for name in settings]])
 
 
 def proxies() -> dict[str, str]:

@@ -19,6 +19,7 @@ from goldmatrix.runtimes.engines.base import (
     container_name,
     container_variables,
     container_workdir,
+    content_id,
     proxies,
     signalled,
 )
@@ -47,11 +48,25 @@ class Docker(Builder):
             return Image(name=name, id=found["Id"], digest=digest, bytes=found["Size"], labels=labels)
         return None
 
+    def content_of(self, image: Image) -> str:
+        with _faults(f"Docker can't look for {image.name}"):
+            found = self._client.images.get(image.id).attrs
+        return content_id(found["RootFS"]["Layers"], found["Config"])
+
     def pull(self, name: str, log: Path) -> Ran:
         return _follow(f"pull {name}", lambda: self._client.api.pull(name, stream=True, decode=True), log)
 
     def push(self, name: str, log: Path) -> Ran:
         return _follow(f"push {name}", lambda: self._client.api.push(name, stream=True, decode=True), log)
+
+    def push_as(self, image: Image, name: str, log: Path) -> Ran:
+        with _faults(f"Docker can't give {image.name} a second name"):
+            repository, _, tag = name.rpartition(":")
+            self._client.api.tag(image.id, repository, tag)
+            try:
+                return self.push(name, log)
+            finally:
+                self._client.api.remove_image(name)
 
     def build(self, build: Build, log: Path) -> Ran:
         # Docker keeps the proxies out of an image and its history.

@@ -19,6 +19,7 @@ from goldmatrix.runtimes.engines.base import (
     container_name,
     container_variables,
     container_workdir,
+    content_id,
     mount_options,
 )
 from goldmatrix.runtimes.engines.names import digest_among, qualified
@@ -49,6 +50,13 @@ class Podman(Builder):
             labels=found["Labels"] or {},
         )
 
+    def content_of(self, image: Image) -> str:
+        worked, answer = ask(["podman", "image", "inspect", image.id])
+        if not worked:
+            raise UnavailableError(f"Podman can't look for {image.name}: {answer}")
+        found = json.loads(answer)[0]
+        return content_id(found["RootFS"]["Layers"], found["Config"])
+
     def pull(self, name: str, log: Path) -> Ran:
         return run_logged(["podman", "pull", qualified(name)], log)
 
@@ -56,6 +64,9 @@ class Podman(Builder):
         with tempfile.NamedTemporaryFile("r") as digest:
             worked, output = run_logged(["podman", "push", "--digestfile", digest.name, name], log)
             return Ran(worked, output + Path(digest.name).read_text())
+
+    def push_as(self, image: Image, name: str, log: Path) -> Ran:
+        return run_logged(["podman", "push", image.id, f"docker://{name}"], log)
 
     def build(self, build: Build, log: Path) -> Ran:
         command = ["podman", "build", "--pull-never", "--force-rm", "--tag", build.name]

@@ -21,7 +21,7 @@ from goldmatrix.runtimes.images.checkout import Checkout
 from goldmatrix.runtimes.images.pip_recipe import PIP_STEPS, install, steps_digest
 from goldmatrix.runtimes.images.system import System
 from goldmatrix.runtimes.images.toolchain import Toolchain
-from goldmatrix.runtimes.images.workshop import Workshop
+from goldmatrix.runtimes.images.workshop import BASE_LABEL, Workshop
 from goldmatrix.runtimes.packages import Packages, describe_requirements, numpy_for
 from goldmatrix.runtimes.process import usable_cores
 
@@ -39,6 +39,10 @@ class SourceRecipe:
     @property
     def title(self) -> str:
         return f"source:{self.packages.title}"
+
+    @property
+    def base(self) -> str:
+        return self.toolchain.base
 
     @functools.cached_property
     def ingredients(self) -> Mapping[str, Any]:
@@ -75,7 +79,9 @@ class SourceRecipe:
 
     def build(self, workshop: Workshop, name: str, labels: Mapping[str, str]) -> None:
         workshop = workshop.with_builder()
-        folder = workshop.cache / "wheels" / f"{self.packages.title}-{short_digest(self._of_the_wheel)}"
+        # The base brings the compilers and the headers.
+        digest = short_digest([self._of_the_wheel, labels[BASE_LABEL]])
+        folder = workshop.cache / "wheels" / f"{self.packages.title}-{digest}"
         with alone(folder.with_name(f"{folder.name}.lock"), "this wheel", workshop.say):
             if folder.exists() and not workshop.rebuild:
                 workshop.say(f"reusing the wheel in {folder}")

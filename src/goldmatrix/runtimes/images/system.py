@@ -3,6 +3,7 @@
 import email
 import json
 import re
+import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,16 +37,22 @@ class System(NamedTuple):
         worked = Container(workshop.engine, image).run(Launch(["-c", _DESCRIBE], Path("/"), workshop.log))
         answers = re.findall(r'(?m)^\[".*"\]$', workshop.log.read_text(errors="replace"))
         if not (worked and answers):
-            raise UnavailableError(
-                f"python3 fails in the base image {image.name}:{last_lines(workshop.log, 3)}"
-            )
+            raise UnavailableError(f"python3 fails in the image {image.name}:{last_lines(workshop.log, 3)}")
         return cls(*json.loads(answers[-1]))
 
     def download(self, folder: Path) -> list[str]:
         """The start of a command that gets wheels for it."""
+        return [*pip_download(folder, self.python), *self._platforms()]
+
+    def install(self, folder: Path) -> list[str]:
+        """The start of a command that unpacks wheels for it, without what they need."""
+        pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--no-user"]
+        return [*pip, "--target", str(folder), "--python-version", self.python, *self._platforms()]
+
+    def _platforms(self) -> list[str]:
         systems = [f"manylinux_2_{minor}" for minor in range((*numbers(self.glibc), 2, 17)[1], 4, -1)]
         systems += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
-        return [*pip_download(folder, self.python), *(f"--platform={s}_{self.machine}" for s in systems)]
+        return [f"--platform={system}_{self.machine}" for system in systems]
 
     def complete(self, folder: Path, asked: Sequence[str], index: Index, log: Path) -> None:
         """Add what pip left out, since it judges a dependency's markers by its own Python and system."""
