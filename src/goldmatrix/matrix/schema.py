@@ -42,7 +42,7 @@ class Axes(Section):
     source: Words[SourceName] = ()
     """Entries of sources to build. It implies build: source."""
     image: Words[Image] = ()
-    """Ready images or .sif files, used as they are. {torch} and {cuda} stand for the cell's."""
+    """Ready images or .sif files. {torch} and {cuda} stand for the cell's."""
     cuda: Words[Version] = ()
     """For a pip build this chooses the wheel. Default: the wheel on PyPI, if it serves the GPU."""
     cudnn: Words[Version] = ()
@@ -165,7 +165,7 @@ class Images(Section):
 
 class Worker(Section):
     requirements: Many[Requirement] = Field(default_factory=tuple)
-    """More packages for each venv and image."""
+    """More packages for each venv and image, ready images included."""
     pythonpath: Many[str] = Field(default_factory=tuple)
     """Folders that your cases import from. A container gets them read-only."""
     mounts: Many[str] = Field(default_factory=tuple)

@@ -53,7 +53,9 @@ def stage_worker(folder: Path) -> Path:
         return folder / "main.py"
     ignore = shutil.ignore_patterns("__pycache__")
     for name in ("emulate", "worker"):
-        shutil.copytree(PACKAGE / name, package / name, ignore=ignore, copy_function=shutil.copyfile)
+        shutil.copytree(
+            PACKAGE / name, package / name, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True
+        )
         (package / name).chmod(0o755)  # the installation may be read-only
     for name in ("__init__.py", "invariants.py", "logins.py", "protocol.py", "tensors.py"):
         shutil.copyfile(PACKAGE / name, package / name)
@@ -121,7 +123,7 @@ class Supervisor:
     ) -> Work:
         self._starts += 1
         folder = self._folder / str(self._starts)
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / protocol.JOB_FILE).write_text(json.dumps(vars(self._job)), encoding="utf-8")
         launch = dataclasses.replace(
             self._launch,

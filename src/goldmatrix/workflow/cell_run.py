@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import shutil
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -31,6 +30,7 @@ from goldmatrix.results import (
 from goldmatrix.runners import Foreman, carry_out, contradictions, faults_of_stack, misplaced
 from goldmatrix.runtimes import Runtime, Say, short_digest
 from goldmatrix.store import Locks
+from goldmatrix.workflow import run_folder
 from goldmatrix.workflow.evidence import EvidenceLoader
 from goldmatrix.workflow.project import Project
 from goldmatrix.workflow.references import References
@@ -78,8 +78,8 @@ class CellRun:
     def prepare(self, say: Say) -> None:
         start, folder = time.monotonic(), self._context.folder / CELLS_FOLDER / self._cell.id
         try:
-            shutil.rmtree(folder, ignore_errors=True)  # of a run that is resumed
-            folder.mkdir(parents=True)
+            run_folder.clear_cell(folder)  # of a run that is resumed
+            folder.mkdir(parents=True, exist_ok=True)
             runtime = self._project.provisioner.prepare(
                 self._cell, self._assignment.runner, folder / "install.log", say
             )

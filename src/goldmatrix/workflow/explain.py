@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import shutil
 from pathlib import Path
 
 from goldmatrix.cell import changes
@@ -123,8 +122,8 @@ class _Rerun:
         label = hashlib.sha256(f"{explanation.cell.id} {self._case.id}".encode()).hexdigest()[:8]
         self._folder = run.resolve() / run_folder.EXPLAIN_FOLDER / label
         try:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            (self._folder / TENSORS_FOLDER).mkdir(parents=True)
+            run_folder.clear_explanation(self._folder)
+            (self._folder / TENSORS_FOLDER).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UnavailableError(
                 f"can't write in {run}: {error.strerror}. Copy the run elsewhere"

@@ -81,6 +81,7 @@ class Request:
     replace: bool = False
     grace: float = 30
     delete: bool = False
+    not_shared: bool = False
 
     rebuild: bool = False
     no_pull: bool = False
