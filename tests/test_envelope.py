@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from goldmatrix.protocol import Arithmetic
+from goldmatrix.tensors import Tensor
 from support.bench import Bench
 
 TF32 = Arithmetic(11, 11, True, True)
@@ -189,7 +190,7 @@ def test_an_index_must_select_a_value_that_nearly_ties(choose):
         return np.where(flipped, (values + 5) % 10, values)
 
     assert bench.result(another).verdict == "failed"
-    assert bench.result(another, second_look=False).verdict == "inconclusive"
+    assert bench.result(another, second_look=False).verdict == "unproved"
 
 
 def test_the_reference_is_safe_from_a_layout_bug():
@@ -274,3 +275,16 @@ def test_integers_that_all_lie_at_a_tie_may_each_take_one_step():
     bench = Bench(lambda t: (t.tensor(np.arange(3000.0)) / 255 * 0.1 * 2550).floor().long(), "float32")
     assert (bench.outputs["output"].data != bench.reference["output"].data).mean() > 0.03
     assert (bench.verdict(), bench.result(lambda values: values + 3).verdict) == ("new", "failed")
+
+
+def test_an_output_whose_shape_rounding_can_change_is_no_pass_when_it_differs():
+    def kept(t):
+        y = t.randn(32, 32) @ t.randn(32, 32)
+        return {"y": y, "kept": y[y > 4]}
+
+    bench = Bench(kept, "bfloat16")
+    bench.outputs["kept"] = Tensor.from_values(bench.reference["kept"].values(), "float32")
+    assert bench.verdict() == "new"
+    for wrong in (bench.outputs["kept"].values() * 9, bench.outputs["kept"].values()[1:]):
+        bench.outputs["kept"] = Tensor.from_values(wrong, "bfloat16")
+        assert bench.verdict() == "unproved"

@@ -42,6 +42,16 @@ def test_nor_does_it_on_hardware_that_has_no_stored_envelope(workspace):
     assert set(workspace("run", *emulated, **BROKEN).expect(1).verdicts.values()) == {"failed"}
 
 
+@x86_only
+def test_bits_that_an_earlier_release_could_not_bound_are_not_accepted_unseen(workspace):
+    shutil.copytree(FIXTURES / "envelope-method-1", workspace.folder, dirs_exist_ok=True)
+    coarse = "cast = torch.Tensor.to\n"
+    coarse += "torch.Tensor.to = lambda x, *a, **k: cast(x // 32 * 32 if a == (torch.uint8,) else x, *a, **k)"
+    before = workspace.locks()
+    done = workspace("update-golden", *GENERIC, "-k", "pixels", **on_start(workspace, coarse)).expect(1)
+    assert (done.verdicts, workspace.locks()) == ({"pixels[bfloat16]": "unproved"}, before)
+
+
 def test_nor_by_an_edit_or_a_new_reference_without_a_reason(workspace):
     workspace.suite(PRODUCT)
     workspace("update-golden").expect(0, "can't show a logic bug")
@@ -79,6 +89,16 @@ def test_what_proves_nothing_is_no_pass_beside_what_does(workspace):
         def same_kernels(t):
             return t.randint(0, 9, 8).to(t.dtype).cumsum(0)
 
+        @case(dtypes=["float64"])
+        def same_but_for_a_constant(t):
+            return t.randn(8).exp() * torch.ones(8)
+
+        @case
+        def insists(t):
+            x = t.randn(8).float()
+            assert x.dtype == torch.float32
+            return x.exp()
+
         @case
         def crashes_when_watched(t):
             if torch._C._len_torch_dispatch_stack():
@@ -91,7 +111,7 @@ def test_what_proves_nothing_is_no_pass_beside_what_does(workspace):
         """,
     )
     done = workspace("run").expect(
-        3, "7 of its 10 cases proved nothing", 't.allow("empty")', "no fault of the case"
+        3, "9 of its 12 cases proved nothing", 't.allow("empty")', "no fault of the case"
     )
     assert "follow t.dtype" not in done.text
     assert [name for name, verdict in done.verdicts.items() if verdict != "unproved"] == [
@@ -99,9 +119,9 @@ def test_what_proves_nothing_is_no_pass_beside_what_does(workspace):
         "not_a_number[float32,meant=True]",
         "nothing[float32,meant=True]",
     ]
-    assert 'errors="8"' in (done.folder / "junit.xml").read_text()
+    assert 'errors="10"' in (done.folder / "junit.xml").read_text()
     workspace("compare", "runs/latest", "runs/latest").expect(3, "2 not compared")
-    workspace("update-golden", "--from", "runs/latest").expect(1, "6 added, 4 refused")
+    workspace("update-golden", "--from", "runs/latest").expect(1, "8 added, 4 refused")
 
 
 def test_a_recorded_case_cant_drop_out_without_a_reason(workspace):
@@ -131,7 +151,7 @@ def test_a_recorded_case_cant_drop_out_without_a_reason(workspace):
 
     (workspace.folder / "suites" / "mine.py").rename(workspace.folder / "suites" / "ours.py")
     workspace.write("matrix.yaml", MATRIX.replace("mine", "ours"))
-    workspace("run").expect(1, "STALE mine::product", "its suite no longer has it")
+    workspace("run", "--suite", "ours").expect(1, "STALE mine::product", "its suite no longer has it")
     workspace("update-golden", "--from", "runs/latest", "--reason", "renamed").expect(0, "2 added, 3 dropped")
     workspace("run").expect(0)
 

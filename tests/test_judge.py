@@ -111,7 +111,7 @@ def test_a_limit_as_large_as_the_output_proves_little():
     assert not judged([1.0] * 99, [1.0] * 99, sigma=0.01).inconclusive
     assert not judged([0.0] * 99, [0.0] * 99, sigma=0).inconclusive
     assert judged([5, 6], [1, 2], sigma=INF, dtype="int64").inconclusive
-    assert judged([5] + [2] * 99, [2] * 100, sigma=[INF] + [0] * 99, dtype="int64").inconclusive
+    assert judged([5] + [2] * 99, [2] * 100, sigma=[INF] + [0] * 99, dtype="int64").is_unchecked
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,12 @@ def test_a_fixed_rule_passes_noise_but_not_the_same_error_with_one_sign(dtype, t
     assert fault(right * (1 + error)) == fault(right * (1 - error)) == "values"
     assert fault(right + error * 1.5) == "values"
     assert fault(np.where(masked == -1e9, masked, masked * (1 + error)), masked) == "values"
+
+
+@pytest.mark.parametrize("right", [[0.7], [1, -2, 3, 0.5], np.exp(np.linspace(-9, 0, 20))])
+def test_a_few_bfloat16_values_that_are_all_3_percent_too_large_fail(right):
+    for factor, fault in ((1.008, None), (1.03, "values")):
+        assert judged(rounded(np.array(right) * factor, "bfloat16"), right, dtype="bfloat16").fault == fault
 
 
 @given(st.integers(-900, 900), st.floats(0, 30))

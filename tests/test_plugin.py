@@ -87,7 +87,7 @@ def test_goldens_are_recorded_under_xdist_and_judged_by_the_policy(workspace, py
 def test_a_store_that_refuses_the_upload_fails_the_session(workspace, pytest_in):
     workspace.write("test_model.py", TESTS)
     done = pytest_in("--update-golden", "--golden-store=s3://nowhere", AWS_MAX_ATTEMPTS="1")
-    done.expect(1, "4 passed", "Recording failed: can't write the store")
+    done.expect(1, "4 passed", "Recording failed: can't reach the store")
     assert workspace.locks() == {}
 
 
@@ -126,6 +126,7 @@ def test_cases_share_their_goldens_with_the_command_and_stop_in_pdb(workspace, p
         """,
     )
     pytest_in("suites/mine.py", "--update-golden").expect(0, "2 passed, 1 skipped", "2 added")
+    pytest_in("suites/mine.py", "-k", "raises").expect(1, "1 skipped", "which proves nothing")
     workspace("run", "-k", "product", "--exact", "--require-golden").expect(0, "1 identical")
     done = subprocess.run(
         [*pytest_in.command, "suites/mine.py", "-k", "not spread", "--pdb"],
@@ -137,6 +138,8 @@ def test_cases_share_their_goldens_with_the_command_and_stop_in_pdb(workspace, p
     )
     for phrase in ("FAILED mine::product[float32]", "((16, 8), (16, 8))", "('clue', 42)", "2 failed"):
         assert phrase in done.stdout, done.stdout
+    workspace.suite(PRODUCT)
+    pytest_in("suites/mine.py").expect(1, "1 failed, 1 passed", "its suite no longer has it")
 
 
 def test_a_built_in_suite_runs_by_keyword(pytest_in):

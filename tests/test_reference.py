@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from support.bench import Bench
 
@@ -47,6 +48,7 @@ NARROW = {
     "integers": ("float32", lambda t: (t.randint(1, 9, 64) / 7).exp()),
     "a constant of the module": ("float32", lambda t: TABLE.exp() * t.randn(64)),
     "a layer that t never saw": ("float32", own_layer),
+    "a buffer": ("float32", lambda t: torch.empty(64).copy_(t.randn(64)).exp()),
     "a product of two dtypes": ("float32", lambda t: t.randn(8, 64) @ TABLE.exp()),
 }
 
@@ -65,11 +67,21 @@ def test_a_narrow_kernel_is_not_its_own_reference(name):
 
 
 def test_code_that_asks_for_its_dtype_sees_float64():
-    def branches(t):
-        x = t.randn(64).float()
+    def faulty(x):
         return x * (2 if x.dtype == torch.float32 else 1)
 
-    assert Bench(branches, "float32").verdict() == "failed"
+    def backward(t):
+        x = t.randn(64).requires_grad_()
+        y = x.exp()
+        y.register_hook(lambda gradient: faulty(gradient.float()).to(gradient.dtype))
+        return torch.autograd.grad(y.sum(), x)
+
+    for function in (
+        lambda t: faulty(t.randn(64).float()),
+        lambda t: faulty(torch.empty(9).fill_(3)),
+        backward,
+    ):
+        assert Bench(function, "float32").verdict() == "failed"
 
 
 def bits(t):
@@ -97,6 +109,21 @@ def dual(t):
         return forward_ad.unpack_dual((x * t.randn(9)).sin().relu()).tangent
 
 
+def checkpointed(t):
+    x = t.randn(4, 64).requires_grad_()
+    checkpoint(norm, x, use_reentrant=False).backward(t.randn(4, 64))
+    return x.grad
+
+
+def scaled(t):
+    layer, scaler = t.module(nn.Linear(8, 4)), torch.amp.GradScaler("cpu")
+    optimiser = torch.optim.SGD(layer.parameters(), lr=0.1)
+    scaler.scale(layer(t.randn(8, 8)).square().mean()).backward()
+    scaler.step(optimiser)
+    scaler.update()
+    return layer.weight.detach().clone()
+
+
 HONEST = {
     "the bits of a float": bits,
     "in place": in_place,
@@ -106,6 +133,11 @@ HONEST = {
     "what a cast loses": lambda t: (x := t.randn(64)) - x.half().to(x.dtype) + x,
     "quantised": lambda t: torch.quantize_per_tensor(t.randn(64).float(), 2**-5, 0, torch.qint8).dequantize(),
     "forward mode": dual,
+    "an epsilon": lambda t: functional.rms_norm(t.randn(4, 64, std=1e-3).float(), [64]),
+    "finfo": lambda t: (x := t.randn(64).float().relu()).clamp_min(torch.finfo(x.dtype).tiny).log(),
+    "nan_to_num": lambda t: (1 / t.randn(64).float().relu()).nan_to_num().log(),
+    "a checkpoint": checkpointed,
+    "a gradient scaler": scaled,
     "jacfwd": lambda t: torch.func.jacfwd(lambda x: (x @ x.T).tanh())(t.randn(3, 2)),
     "hessian": lambda t: torch.func.hessian(lambda x: (x.cos() * x).sum())(t.randn(5)),
 }

@@ -168,9 +168,14 @@ def test_known_issues_cover_only_what_they_name(workspace):
         ("def f(:", [], 2, "mine.py:8: not valid Python"),
         ("undefined_name", [], 2, "mine.py:8: NameError"),
         ("import absent_package" + PRODUCT, [], 3, "No module named 'absent_package'"),
-        ("@case\ndef f(t):\n    skip('no')", [], 3, "so that proves nothing"),
+        ("@case\ndef f(t):\n    skip('no')", [], 3, "that proves nothing"),
         ("@case(reference=None)\ndef f(t):\n    return t.randn(1)", [], 3, "nothing was compared"),
-        ("@case\ndef f(t):\n    return (t.randn(99) + 1e7) - 1e7", [], 3, "skipped or inconclusive"),
+        (
+            "@case\ndef f(t):\n    return (t.randn(99) + 1e7) - 1e7",
+            [],
+            3,
+            "skipped, inconclusive or a known error",
+        ),
     ],
     ids=lambda value: str(value)[-25:],
 )

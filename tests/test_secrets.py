@@ -99,6 +99,10 @@ def test_the_guess_tells_secrets_from_settings():
         "s3://me:hunter2/hunter2@bucket/w.pt",
         "{'Authorization': 'Bearer hunter2', 'password': 'a hunter2'}",
         "host=db password=hunter2 user=me",
+        "Command '['tool', '--password', 'hunter2']' returned non-zero exit status 1",
+        "Command '['curl', '-u', 'bob:hunter2']' failed",
+        "token='hf_hunter2hunter2hunter2hunter2'",
+        "Uid=me;Pwd=hunter2;",
         "404 for https://chat/hooks/hunter2?wait=1",
     ],
 )

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from goldmatrix import tensors
-from goldmatrix.tensors import DTYPES, Tensor
+from goldmatrix.tensors import DTYPES, Tensor, save
 from goldmatrix.worker.api import DefinitionError
-from goldmatrix.worker.outputs import capture, save
+from goldmatrix.worker.outputs import capture
 
 SAMPLES = {
     f"{dtype}{shape}": torch.arange(int(np.prod(shape))).reshape(shape).to(getattr(torch, dtype))

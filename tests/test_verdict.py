@@ -49,7 +49,7 @@ def evidence_of(values=RIGHT, issues=(), case_ids=(), **parts):
     setting = dataclasses.replace(
         SETTING,
         stack=STACK,
-        issues=CellIssues(entries, datetime.date(2020, 1, 1), case_ids),
+        issues=CellIssues(entries, datetime.date(2020, 1, 1), lambda: case_ids),
         runs_cpu_kernels=True,
     )
     run = Produced(digest="", inputs="", source="", dtype="float32", has_reference=True)
@@ -192,6 +192,15 @@ def test_a_known_issue_covers_only_so_many_cases_and_so_large_an_error(entry, fa
     assert note in " ".join(result.notes)
 
 
+def test_a_known_issue_bounds_the_error_of_a_mask_too():
+    masked = np.where(RIGHT > 1.9, -1e9, RIGHT)
+    parts = recorded() | {"stored": Expected(tensors=outputs_of(masked, "float64"))}
+    result = verdict(
+        evidence_of(np.where(RIGHT > 1.9, 1e30, RIGHT), [{"case": "mine::f", "kind": "values"}], **parts)
+    )
+    assert result.verdict == "failed"
+
+
 def test_the_width_of_a_known_issue_is_that_of_what_it_matches():
     entry = {"case": "mine::f*", "kind": "values"}
     result = verdict(evidence_of(RIGHT * 2, [entry], FUNCTIONS[:4], **recorded()))
@@ -203,7 +212,7 @@ def test_the_width_of_a_known_issue_is_that_of_what_it_matches():
     [
         ("gone", {"torch": "2.3.0"}, "stale"),
         ("gone", {"torch": "2.14.0"}, "skipped"),
-        ("skipped", STACK, "stale"),
+        ("skipped", STACK | {"threads": "8", "cpu": "another"}, "stale"),
         ("skipped", {"torch": "2.3.0"}, "skipped"),
         ("no-kernel", {"torch": "2.3.0"}, "error"),
         ("no-kernel", {"torch": "2.14.0"}, "skipped"),

@@ -43,6 +43,13 @@ _SECRETS_IN_TEXT = {
     ": '": r"((?:nonnumeric port|base 10): ')[^'\n]*(?=@)",  # urllib takes a password for a port
     "authorization": r"""(authorization['"]?[:=] ?b?['"]?(?:bearer|basic|token) )[^\s'"]+""",
     "bearer": r"""(bearer )[^\s'"]{16,}""",
+    # A command line in an error, as a list or as text.
+    "--": r"""(--(?:[a-z]+-)?(?:password|passwd|token|secret|api-key)(?:['"], ['"]|[ =]))[^\s'"]+""",
+    "-u": r"""((?:^|[\s'"])(?:-u|--user)(?:['"], ['"]|[ =])[^\s:'"]+:)(?!\d+\b)[^\s'"]+""",
+    "hf_": r"(\bhf_)[a-z0-9]{20,}",
+    "gh": r"(\bgh[opsu]_)[a-z0-9]{20,}",
+    "glpat-": r"(glpat-)[\w.-]{15,}",
+    "pwd=": r"""(;\s?pwd=)[^;\s'"]+""",
     "passw": rf"(passw(?:or)?d{_LABELLED}",
     "secret": rf"(secret{_LABELLED}",
     "key": rf"((?:api|access|account|secret)[_-]?key{_LABELLED}",

@@ -79,7 +79,7 @@ class Comparison(_Record):
     elements: int = 0
     past: int = 0
     misplaced: int = 0  # of those past the limit, the ones where either side is NaN or infinite
-    unbounded: int = 0  # the elements that have no limit
+    is_unchecked: bool = False  # it differs where it has no limit
     worst: Element | None = None
     inconclusive: bool = False
     found: str = ""  # the shape or dtype, if that is the fault
@@ -227,7 +227,10 @@ class CellResult(_Record):
         proved = {case.suite for case in self.cases if case.evidence and case.verdict != "inconclusive"}
         if idle := list(dict.fromkeys(case.suite for case in self.cases if case.suite not in proved)):
             suites = ", ".join(idle)
-            return f"every selected case of {suites} was skipped or inconclusive, so that proves nothing"
+            return (
+                f"every selected case of {suites} was skipped, inconclusive or a known error, "
+                "so that proves nothing"
+            )
         return "" if self.cases else "no case was judged"
 
 

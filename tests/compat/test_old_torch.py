@@ -59,8 +59,9 @@ def test_float32_in_a_case_is_not_its_own_reference(workspace, python):
     workspace.suite("""
         @case(params={"how": ["cast", "factory"], "gain": [1, 2]})
         def narrow(t, how, gain):
-            x = t.randn(8).float() if how == "cast" else torch.linspace(0, 1, 8)
-            return x.exp() * (gain if x.dtype == torch.float32 else 1)
+            x = t.randn(8).float() if how == "cast" else torch.linspace(0, 1, 8, dtype=torch.float32)
+            angles = torch.arange(4088, 4096).float() * torch.linspace(0.3, 1, 8)
+            return x.exp() * (gain if x.dtype == torch.float32 else 1) + angles.cos()
     """)
     assert (
         list(workspace("validate", "--python", python).expect(1).verdicts.values()) == ["new", "failed"] * 2

@@ -37,8 +37,8 @@ def bias_margin(actual: Tensor, expected: Tensor, tolerance: Fixed) -> float:
             weighty = own_energy**2 / own_fourth  # how many elements carry the fit
             unexplained = max(0.0, squares - own_along**2 / own_energy)
             chance = _STANDARD_ERRORS * math.sqrt(unexplained / own_energy / weighty)
-            # A few elements may all err one way by chance, so their bias may approach the rule itself.
-            allowed = max(tolerance.bias, (tolerance.rule.rtol + tolerance.rule.rms) / weighty**1.5)
+            # A few elements may all err one way by chance, so they get up to twice as much.
+            allowed = tolerance.bias * (1 + 1 / weighty)
             allowed += chance + _SHARED_SPREADS * math.sqrt(spread / own_energy)
             margin = max(margin, float(abs(own_along) / own_energy / allowed))
     return margin

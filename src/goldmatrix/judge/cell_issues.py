@@ -1,7 +1,7 @@
 """The known issues that cover one cell, and what they say about its failures."""
 
 import datetime
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from goldmatrix.judge.known import KnownIssue
@@ -33,9 +33,9 @@ class CellIssues:
         self,
         issues: Mapping[str, KnownIssue] | None = None,
         today: datetime.date = datetime.date.min,
-        case_ids: Sequence[str] = (),
+        case_ids: Callable[[], Collection[str]] = tuple,
     ) -> None:
-        """``issues`` are keyed by their place. ``case_ids`` are what a pattern's width is measured on."""
+        """``issues`` are keyed by their place. ``case_ids`` gives what a pattern's width is measured on."""
         self._issues, self._today, self._case_ids = issues or {}, today, case_ids
         self._by_suite: dict[str, dict[str, KnownIssue]] = {}
         self._excess: dict[str, str] = {}
@@ -95,9 +95,10 @@ class CellIssues:
         if matches_case([pattern], f"{suite_of(case_id)}::\0{bracket}{variant}"):
             return f"'{pattern}' matches a case whatever its function is called"
         if pattern not in self._excess:
-            matched = _functions([other for other in self._case_ids if matches_case([pattern], other)])
+            case_ids = self._case_ids()
+            matched = _functions([other for other in case_ids if matches_case([pattern], other)])
             suites = set(map(suite_of, matched))
-            among = _functions([other for other in self._case_ids if suite_of(other) in suites])
+            among = _functions([other for other in case_ids if suite_of(other) in suites])
             is_wide = len(matched) > max(1, min(_MOST_FUNCTIONS, len(among) // 2))
             self._excess[pattern] = (
                 f"'{pattern}' matches {len(matched):,} of {len(among):,} functions" if is_wide else ""

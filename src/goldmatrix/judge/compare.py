@@ -111,7 +111,8 @@ def compare(
     result = Comparison(
         output=name, against=against, tolerance=tolerance.name, elements=actual.data.size, past=tally.past
     )
-    result.misplaced, result.unbounded = tally.misplaced, tally.unbounded
+    result.misplaced = tally.misplaced
+    result.is_unchecked = tally.unchecked > 0 or 0 < tally.unbounded == actual.data.size
     if tally.largest_margin:
         if chunk is None or chunk.start != tally.worst_start:
             chunk = chunk_at(tally.worst_start, actual, expected, tolerance)
@@ -131,7 +132,7 @@ def compare(
         result.fault = "nonfinite" if tally.misplaced else "values"
     elif tolerance.name != "override":
         vague = limit * tolerance.rms_share > max(weakest * size, _negligible(tolerance.working_dtype))
-        result.inconclusive = vague or tally.unchecked > 0 or tally.unbounded > weakest * actual.data.size
+        result.inconclusive = vague or tally.unbounded > weakest * actual.data.size
     return result
 
 

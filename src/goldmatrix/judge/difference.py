@@ -55,7 +55,7 @@ def difference(actual: Tensor, expected: Tensor, comparison: Comparison, toleran
     unit = rms_of(expected, actual.dtype) or 1.0
     sums, inliers = np.zeros(5), Rms()
     first, last = np.array(actual.data.shape), np.full(actual.data.ndim, -1)
-    misplaced, picture = 0, _Picture(actual.data.shape)
+    masked_error, misplaced, picture = 0.0, 0, _Picture(actual.data.shape)
     for start in range(0, actual.data.size, CHUNK):
         _, found, wanted, _, _, margins = chunk_at(start, actual, expected, tolerance)
         with np.errstate(all="ignore"):
@@ -63,6 +63,8 @@ def difference(actual: Tensor, expected: Tensor, comparison: Comparison, toleran
             ordinary = finite & (np.abs(wanted) <= unit * 2.0**20)  # not a mask's -1e9
             w = wanted[ordinary] / unit
             e = found[ordinary] / unit - w
+            if (masked := finite & ~ordinary & (margins > 1)).any():
+                masked_error = max(masked_error, float(np.abs(found[masked] / wanted[masked] - 1).max()))
             sums += np.array([len(e), e.sum(), e @ w, w @ w, e @ e])
         past = margins > 1
         picture.add(start, margins)
@@ -74,6 +76,7 @@ def difference(actual: Tensor, expected: Tensor, comparison: Comparison, toleran
 
     count, total, along, energy, squares = map(float, sums)
     relative = math.sqrt(squares / energy) if energy else math.inf if squares else 0.0
+    relative = max(relative, masked_error)
     spans = [(int(a), int(b)) for a, b in zip(first, last, strict=True)] if comparison.past else []
     result = Difference(kind="rounding", shape=list(actual.data.shape), spans=spans, relative=relative)
     result.histogram, result.map = picture.histogram.tolist(), picture.map()

@@ -3,7 +3,7 @@
 worker/envelope.py says what an envelope holds. Here, envelopes come in mappings by their keys.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -32,8 +32,13 @@ def is_complete(envelope: "Tensors") -> bool:
     return "reach" in envelope or not ("jumps" in envelope or any(unbounded))
 
 
-def chosen(arithmetic: Arithmetic, stored: "Envelopes", computed: "Envelopes") -> "Tensors":
-    """The stored envelope. A computed one supplies only what that lacks. Empty if there is neither."""
+def chosen(
+    arithmetic: Arithmetic, stored: "Envelopes", computed: "Envelopes", is_unchanged: Callable[[str], bool]
+) -> "Tensors":
+    """The stored envelope. A computed one supplies only what that lacks. Empty if there is neither.
+
+    ``is_unchanged`` says whether today's reference gives an output the values of the stored one.
+    """
     kept, fresh = _first(stored, arithmetic.keys), _first(computed, arithmetic.keys)
     if kept is not None and (fresh is None or arithmetic.key in stored or is_complete(kept)):
         return kept
@@ -41,7 +46,7 @@ def chosen(arithmetic: Arithmetic, stored: "Envelopes", computed: "Envelopes") -
     if fresh is None:
         return rough if rough is not None else _first(computed, arithmetic.rough_keys) or {}
     fresh = _shrunk(fresh, growth(stored, computed))
-    return {**(rough or {}), **fresh} if kept is None else _completed(kept, fresh)
+    return {**(rough or {}), **fresh} if kept is None else _completed(kept, fresh, is_unchanged)
 
 
 def growth(stored: "Envelopes", computed: "Envelopes") -> dict[str, float]:
@@ -57,6 +62,13 @@ def growth(stored: "Envelopes", computed: "Envelopes") -> dict[str, float]:
             if factor > SAME_NOISE:
                 found[name] = max(factor, found.get(name, 0.0))
     return found
+
+
+def are_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether two float64 results of one output can have come from the same code."""
+    if not _fit(first, second):
+        return False
+    return bool(np.isclose(first.values(), second.values(), 1e-5, 0, equal_nan=True).mean() > 0.95)
 
 
 def reach_of(envelope: "Tensors") -> list[float]:
@@ -118,7 +130,7 @@ def _shrunk(fresh: "Tensors", grown: Mapping[str, float]) -> "Tensors":
     return shrunk
 
 
-def _completed(kept: "Tensors", fresh: "Tensors") -> "Tensors":
+def _completed(kept: "Tensors", fresh: "Tensors", is_unchanged: Callable[[str], bool]) -> "Tensors":
     """No limit in it is wider than the one that ``kept`` has."""
     whole = {**{key: fresh[key] for key in ("jumps", "reach") if key in fresh}, **kept}
     for name, then in _parts(kept, "sigma").items():
@@ -126,6 +138,10 @@ def _completed(kept: "Tensors", fresh: "Tensors") -> "Tensors":
         if not (now and _fit(now, then)):
             continue
         if (unbounded := np.isinf(then.values())).any():
+            if not is_unchanged(name):  # nothing stored shows how much noisier that code is
+                continue
+            if f"reshaped/{name}" in fresh:
+                whole[f"reshaped/{name}"] = fresh[f"reshaped/{name}"]
             whole[f"sigma/{name}"] = _like(then, np.where(unbounded, now.values(), then.values()))
             whole[f"freedom/{name}"] = fresh[f"freedom/{name}"]
         if steady := fresh.get(f"steady/{name}"):

@@ -44,6 +44,10 @@ class Judge:
                     for tolerance in self._tolerances(name, actual, wanted, against)
                 ]
                 comparisons.append(next((c for c in each if c.fault), each[0]))
+        for c in comparisons:
+            # Its elements may then be others than those of the same index, so a difference shows nothing.
+            if c.fault in ("values", "shape") and f"reshaped/{c.output}" in self.envelope:
+                c.fault, c.is_unchecked = None, True
         return sorted(comparisons, key=lambda comparison: comparison.output)
 
     def differences(
@@ -53,7 +57,7 @@ class Judge:
 
     def difference(self, outputs: "Tensors", expected: "Tensors", comparison: Comparison) -> Difference:
         """The kind of difference behind one of the comparisons that ``compare`` gave."""
-        if comparison.fault not in (None, "values", "nonfinite"):
+        if comparison.found or comparison.fault not in (None, "values", "nonfinite"):
             return Difference(kind="structure")
         name, actual = comparison.output, outputs[comparison.output]
         wanted = self._expected(name, expected[name])

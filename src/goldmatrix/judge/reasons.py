@@ -13,9 +13,9 @@ INPUTS_WITHOUT_EDIT = (
     "their last bits differ between machines: compute them after t.tensor, or load them from a file. "
     "If it draws values in the shape of a result, that shape may be wrong on this stack."
 )
-NO_LIMIT = "rounding alone can turn each of its values into anything, so no result could have failed"
 SAME_KERNELS = (
-    "it computes in float64 or in integers, so its reference ran the very kernels under test. "
+    "its reference ran the very kernels under test: it computes in float64 or in integers, "
+    "or insists on a narrower dtype. "
     "Give it a formula in reference=, or record it with update-golden on a stack that you trust"
 )
 OWN_FORMULA = (
@@ -32,6 +32,13 @@ def agreement(comparisons: Sequence[Comparison]) -> str:
 def vagueness(comparisons: Sequence[Comparison]) -> str:
     names = some([comparison.output for comparison in comparisons if comparison.inconclusive], MOST_OUTPUTS)
     return f"{names}: within the limit, but rounding at this precision is so large that this proves little"
+
+
+def no_limit(names: Sequence[str]) -> str:
+    return (
+        f"{some(names, MOST_OUTPUTS)}: it has no limit where it differs, since rounding alone may change "
+        "its shape, or which of several near ties it selects. Return values that don't depend on that"
+    )
 
 
 def outdated(evidence: Evidence, run: Produced) -> str:

@@ -81,14 +81,22 @@ def second_look_reach(evidence: Evidence, result: CaseResult) -> list[float]:
     if evidence.computed and not (evidence.stored and evidence.stored.is_current(run)):
         evidence = evidence.without_records()
     envelope = envelope_of(evidence)
-    is_doubtful = envelopes.has_flips(envelope) or any(c.fault == "values" for c in result.comparisons)
+    is_doubtful = envelopes.has_flips(envelope) or any(
+        c.fault == "values" or c.is_unchecked for c in result.comparisons
+    )
     return envelopes.reach_of(envelope) if is_doubtful else []
 
 
 def envelope_of(evidence: Evidence, arithmetic: Arithmetic | None = None) -> "Tensors":
     """For the cell's own arithmetic, unless another is given."""
     arithmetic = arithmetic or evidence.setting.policy.arithmetic_of(evidence.setting.target)
-    return envelopes.chosen(arithmetic, evidence.stored_envelopes, evidence.computed_envelopes)
+    stored, computed = evidence.stored, evidence.computed
+
+    def is_unchanged(name: str) -> bool:
+        then, now = (side.tensors.get(name) if side else None for side in (stored, computed))
+        return bool(then and now and envelopes.are_alike(then, now))
+
+    return envelopes.chosen(arithmetic, evidence.stored_envelopes, evidence.computed_envelopes, is_unchanged)
 
 
 def _of_ending(evidence: Evidence, ending: Ending) -> CaseResult:
@@ -111,7 +119,7 @@ def _of_ending(evidence: Evidence, ending: Ending) -> CaseResult:
     elif ending.status in ("skipped", "no-kernel"):
         if ending.status == "no-kernel":
             result.reason = f"this build has no such kernel: {ending.message.rpartition('Error: ')[2]}"
-        if _gave_the_golden(evidence):
+        if golden and stack and _software(stack) in map(_software, (golden.stack, *golden.accepted_stacks)):
             result.verdict, result.ended = "stale", "skipped"
             result.reason = f"this stack ran it when it was recorded, and now skips it: {result.reason}"
         else:
@@ -220,8 +228,8 @@ def _decide(
         return "identical", reasons.agreement(comparisons)
     # The reference's limits are the tighter ones, so it decides how much was proved.
     last = checks[-1].comparisons
-    if 0 < sum(c.unbounded for c in last) == sum(c.elements for c in last):
-        return "unproved", reasons.NO_LIMIT
+    if unchecked := [comparison.output for comparison in last if comparison.is_unchecked]:
+        return "unproved", reasons.no_limit(unchecked)
     is_rerun = checks[0].expected is evidence.computed and run.reference and run.reference.is_rerun
     if is_rerun and evidence.setting.runs_cpu_kernels:
         return "unproved", reasons.SAME_KERNELS
@@ -314,6 +322,11 @@ def _failures(comparisons: Sequence[Comparison]) -> list[Failure]:
 def _gave_the_golden(evidence: Evidence) -> bool:
     golden, stack = evidence.golden, evidence.setting.stack
     return golden is not None and bool(stack) and stack in (golden.stack, *golden.accepted_stacks)
+
+
+def _software(stack: Stack) -> Stack:
+    """Within a target, the machine is no reason for a case to skip."""
+    return {key: value for key, value in stack.items() if key not in ("cpu", "gpu", "driver", "threads")}
 
 
 def _release(stack: Stack) -> tuple[int, ...]:

@@ -102,6 +102,17 @@ class Bench:
         self._worker.suites[suite.stem] = str(suite)
         return load_suite(suite.stem, suite)
 
+    def gone(self, suite: Path, cases: Sequence[Case]) -> list[str]:
+        """The recorded cases that the suite no longer declares."""
+        found, locks = self._worker.fingerprint, self._context.locks
+        target = str(Target(found["architecture"], found["precision"]))
+        recorded = locks.references(suite.stem).keys() | locks.goldens(target, suite.stem).keys()
+        return sorted(recorded - {case.id for case in cases})
+
+    def miss(self, case_id: str) -> Checked:
+        info = protocol.CaseInfo(case_id, "", "", False, None, 1)
+        return self._judge(info, self._worker.fingerprint, lambda _: protocol.Outcome(case_id, "gone", 0.0))
+
     def run(self, case: Case) -> Checked:
         self._worker.error = None
         obey = functools.partial(self._worker.obey, case=case)
@@ -172,8 +183,9 @@ class Bench:
         is_wrong = case.verdict == "error" or any(
             c.fault and c.against == "reference" for c in case.comparisons
         )
-        if fails and case.produced and not case.produced.blank and (case.verdict == "stale" or not is_wrong):
-            checked.cure = "--update-golden --golden-reason WHY" if case.has_golden else "--update-golden"
+        if case.verdict == "stale" or (fails and case.produced and not (case.produced.blank or is_wrong)):
+            needs_reason = case.has_golden or case.verdict == "stale"
+            checked.cure = "--update-golden --golden-reason WHY" if needs_reason else "--update-golden"
         checked.has_wrong_numbers = any(c.fault for c in case.comparisons)
         checked.arrays = functools.partial(self._arrays, cell)
         return checked

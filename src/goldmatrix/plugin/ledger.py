@@ -32,6 +32,7 @@ class Ledger:
         self._counts, self._lines = Counter[str](), list[str]()
         self._cells: dict[str, list[str]] = {}  # by test
         self._spoilt: set[str] = set()
+        self._proves: dict[str, bool] = {}  # by file
 
     @functools.cached_property
     def root(self) -> Path:
@@ -84,9 +85,15 @@ class Ledger:
             self._spoilt.add(report.nodeid)
         for word, cell in checks:
             self._counts[word] += 1
+            file = report.nodeid.partition("::")[0]
+            self._proves[file] = self._proves.get(file, False) or word not in ("skipped", "inconclusive")
             self._cells.setdefault(report.nodeid, []).extend([cell] * bool(cell))
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        idle = [file for file, proves in self._proves.items() if not proves]
+        if idle and exitstatus == pytest.ExitCode.OK and not self._from_main:
+            self._lines.append(f"Every case of {idle[0]} was skipped or inconclusive, which proves nothing.")
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._from_main or not (self.is_updating and self._counts):
             return
         cells = [cell for test, own in self._cells.items() if test not in self._spoilt for cell in own]

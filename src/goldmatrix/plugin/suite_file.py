@@ -20,11 +20,27 @@ class SuiteFile(pytest.File):
         from goldmatrix.worker.api import DefinitionError
 
         try:
-            cases = self.config.stash[LEDGER].bench.load(self.path)
+            bench = self.config.stash[LEDGER].bench
+            cases = bench.load(self.path)
+            gone = bench.gone(self.path, cases)
         except (GoldmatrixError, DefinitionError) as error:
             raise self.CollectError(str(error)) from None
         for case in cases:
             yield CaseItem.from_parent(self, name=case.id.partition("::")[2], case=case)
+        for case_id in gone:
+            yield GoneItem.from_parent(self, name=case_id.partition("::")[2])
+
+
+class GoneItem(pytest.Item):
+    """A case that was recorded, and that its suite no longer declares."""
+
+    def runtest(self) -> None:
+        outcome = self.config.stash[LEDGER].bench.miss(f"{self.path.stem}::{self.name}")
+        self.stash[CHECKS] = [(outcome.word, outcome.cell)]
+        if outcome.fails:
+            pytest.fail(outcome.message(self), pytrace=False)
+        if outcome.word == "skipped":
+            pytest.skip(" ".join(outcome.lines[:1]))
 
 
 class CaseItem(pytest.Item):

@@ -2,7 +2,8 @@
 
 An envelope holds ``sigma/<output>``, a standard deviation for each element, and ``freedom/<output>``, the
 number of independent errors in the output. An infinite sigma marks an element that rounding alone can turn
-into anything, such as the index of a near tie.
+into anything, such as the index of a near tie. ``reshaped/<output>`` marks an output whose shape rounding can
+change, as that of ``x[x > 0]``.
 
 A case whose outputs can jump also has what a second look needs: ``jumps``, the flips that its runs saw;
 ``reach``, the widest gap that rounding can bridge at each decision; and if flips widened an output's sigma,
@@ -82,6 +83,8 @@ def _envelope(free: NoisyRuns, arithmetic: Arithmetic) -> Tensors:
             is_index = spread.moved & ~steady[name].moved if name in steady else spread.moved
             sigma.data[is_index.reshape(sigma.data.shape)] = np.inf
         envelope[f"sigma/{name}"], envelope[f"freedom/{name}"] = sigma, freedom
+        if spread.is_reshaped:
+            envelope[f"reshaped/{name}"] = Tensor.from_values(np.array(True), "bool")
     if has_second_look:
         envelope["jumps"] = Tensor.from_values(np.array(flips), "int64")
         envelope["reach"] = Tensor.from_values(np.array(reach), "float64")
@@ -151,6 +154,7 @@ class _Spread:
         self._squares = np.zeros(self._values.shape)
         self._always_moved = np.ones(self._values.shape, bool)
         self._energies: list[float] = []
+        self.is_reshaped = False  # some run gave it another shape
         # Of an integer: the smallest and the largest move of each element, in any run.
         self._step = np.full(0 if self.is_float else len(self._values), np.inf)
         self._longest = np.zeros(len(self._step))
@@ -165,7 +169,7 @@ class _Spread:
 
     def add_loud(self, sample: Tensor | None) -> None:
         if sample is None or sample.data.shape != self._shape:
-            self._longest += np.inf
+            self.is_reshaped = True
             return
         values = sample.values()
         # Integers past 2^53 can differ and still be equal as floats.
@@ -177,7 +181,7 @@ class _Spread:
         if not self.is_float:
             self.add_loud(sample)
         if sample is None or sample.data.shape != self._shape:
-            self._squares += np.inf
+            self.is_reshaped = True
             return
         values = sample.values().astype(np.float64, copy=False)
         same = (values == self._values) | ((values != values) & (self._values != self._values))
@@ -208,9 +212,7 @@ class _Spread:
             return sigma, self._freedom()
         floored = np.maximum(own, np.median(own))
         sigma[moved] = np.clip(floored, self._step[moved] * _STEPS / 10, self._longest[moved] * _STEPS / 10)
-        sigma[np.isinf(self._longest)] = np.inf
-        with np.errstate(invalid="ignore"):
-            mostly_ties = np.nansum((own / sigma[moved]) ** 2) > 2 * len(sigma)
+        mostly_ties = np.sum((own / sigma[moved]) ** 2) > 2 * len(sigma)
         # Then honest errors are a large share of the limits, as those of a single number are.
         return sigma, 1.0 if mostly_ties else self._freedom()
 

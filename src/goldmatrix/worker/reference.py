@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Sequence
+from unittest import mock
 
 import torch
 
@@ -18,11 +19,14 @@ from goldmatrix.worker.collect import Case
 from goldmatrix.worker.conditioning import bits_allowed, rough_envelope
 from goldmatrix.worker.evaluation import Evaluator, Run
 from goldmatrix.worker.outputs import difference
+from goldmatrix.worker.stream import Stream
 from goldmatrix.worker.switches import HAS_DISPATCH_MODES
+from goldmatrix.worker.widening_before_2 import without_float32
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Tensors
     from goldmatrix.worker.conditioning import Jitter
+    from goldmatrix.worker.widening import AsWritten
 
 
 class OurFaultError(Exception):
@@ -33,7 +37,9 @@ class Reference:
     def __init__(self, evaluator: Evaluator, case: Case) -> None:
         assert case.definition.reference is not None
         self._evaluator, self._case, self._function = evaluator, case, case.definition.reference
-        self._is_widened = False
+        self._as_written: AsWritten | None = None  # None unless the runs are widened
+        self._shares_kernels = False  # with the case, though it is in a narrower dtype or has a part that is
+        self._noise = Stream(0)
 
     def compute(self) -> Run:
         first = self._first_run()
@@ -48,11 +54,11 @@ class Reference:
         """Whether the reference is the same computation as the case, in the same dtypes."""
         if self._case.has_formula or run.has_ways:
             return False
+        if self._shares_kernels:
+            return True
         if self._case.dtype in FLOATS and self._case.dtype != "float64":
-            return not (
-                run.has_float_inputs or any(output.dtype in FLOATS for output in run.outputs.values())
-            )
-        return not self._is_widened
+            return not (run.has_float_inputs or any(y.dtype in FLOATS for y in run.outputs.values()))
+        return self._as_written is None
 
     def envelopes(self, run: Run, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
         return self._envelopes(arithmetics) or self._rough_envelopes(run, arithmetics)
@@ -69,31 +75,42 @@ class Reference:
 
     def _first_run(self) -> Run:
         if not HAS_DISPATCH_MODES:
-            return self._run(self._function, self._mode())
+            try:
+                return self._run(self._function, self._mode())
+            except Exception:
+                if self._case.group:
+                    raise
+                self._shares_kernels = True  # if it runs as it is written
+                return self._run(self._function, self._mode())
         from goldmatrix.worker.reference_mode import ReferenceMode
+        from goldmatrix.worker.widening import AsWritten
 
-        if self._case.group:  # every rank must make the same runs, whatever it computes
-            self._is_widened = True
-            return self._run(self._function, self._mode())
-        # As it is written first. What the case caches then has the values that it has in the cell.
-        mode, ran_as_written = ReferenceMode(), False
+        seen, plain = AsWritten(), None
+        if not self._case.group:  # every rank must make the same runs, whatever it computes
+            # As it is written first. What the case caches then has the values that it has in the cell.
+            try:
+                with seen.noting_finfo():
+                    plain = self._run(self._function, ReferenceMode(seen))
+            except DefinitionError:
+                raise
+            except Exception:  # as a rule, it mixes float64 with a float32 tensor of its own
+                traceback.print_exc()
+            if plain and not seen.met_narrow_floats:
+                return plain
+        self._as_written = seen
         try:
-            run, ran_as_written = self._run(self._function, mode), True
-            if not mode.met_narrow_floats:
-                return run
-        except DefinitionError:
-            raise
-        except Exception:  # as a rule, it mixes float64 with a float32 tensor of its own
-            traceback.print_exc()
-        self._is_widened = True
-        try:
-            return self._run(self._function, self._mode())
-        except DefinitionError:
-            raise
+            run = self._run(self._function, self._mode())
         except Exception as error:
-            if not ran_as_written and self._runs_unwatched():
+            if plain:  # an operator or a check of its own insists on the narrow dtype
+                traceback.print_exc()
+                self._as_written, self._shares_kernels = None, True
+                return plain
+            if not (self._case.group or isinstance(error, DefinitionError)) and self._runs_unwatched():
                 raise OurFaultError from error
             raise
+        if plain and self._case.dtype == "float64" and not any(difference(plain.outputs, run.outputs)):
+            self._shares_kernels = True
+        return run
 
     def _runs_unwatched(self) -> bool:
         try:
@@ -103,30 +120,36 @@ class Reference:
         return True
 
     @contextlib.contextmanager
-    def _mode(self) -> Iterator[None]:
+    def _mode(self, jitter: Stream | None = None) -> Iterator[None]:
         if not HAS_DISPATCH_MODES:
-            with _without_float32(self._case.dtype):
+            # A float64 case has no envelope here that could allow for its float32 parts.
+            is_as_written = self._shares_kernels or self._case.dtype == "float64"
+            with contextlib.nullcontext() if is_as_written else without_float32(jitter):
                 yield
             return
         from goldmatrix.worker.reference_mode import ReferenceMode
         from goldmatrix.worker.widening import Widening
 
-        with ReferenceMode(), Widening() if self._is_widened else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(ReferenceMode())
+            if self._as_written:
+                stack.enter_context(self._as_written.repeating_finfo())
+                stack.enter_context(Widening(self._as_written))
             yield
 
     def _envelopes(self, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
         if not (arithmetics and HAS_DISPATCH_MODES):
             return {}
         from goldmatrix.worker.envelope import envelopes
-        from goldmatrix.worker.widening import Widening
+        from goldmatrix.worker.widening import AsWritten, Widening
 
         @contextlib.contextmanager
         def widened(mode: ContextManager[Any]) -> Iterator[None]:
-            with mode, Widening():
+            with mode, Widening(self._as_written or AsWritten()):
                 yield
 
         ways: list[Callable[[ContextManager[Any]], Tensors]] = [self.case_in_float64]
-        if self._is_widened:  # for a case that can't mix float64 with its own float32 tensors
+        if self._as_written:  # for a case that can't mix float64 with its own float32 tensors
             ways.append(lambda mode: self.case_in_float64(widened(mode)))
         for evaluate in ways:
             try:
@@ -142,7 +165,7 @@ class Reference:
 
     def _rough_envelopes(self, run: Run, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
         def evaluate(jitter: Jitter) -> Tensors:
-            return self._run(self._function, self._mode(), jitter=jitter).outputs
+            return self._run(self._function, self._mode(self._noise), jitter=jitter).outputs
 
         in_torch = functools.partial(self._run, self._case.definition.function, contextlib.nullcontext())
         try:
@@ -164,7 +187,7 @@ def _eager() -> Iterator[None]:
     """A compiled reference would share the compiler's faults. Some releases compile under any mode."""
     with contextlib.ExitStack() as stack:
         # For a function that is compiled from now on. Importing the compiler to tell it would take seconds.
-        stack.enter_context(_replaced(os.environ, "TORCHDYNAMO_DISABLE", "1"))
+        stack.enter_context(_variable("TORCHDYNAMO_DISABLE", "1"))
         if frames := sys.modules.get("torch._dynamo.eval_frame"):
             if set_stance := getattr(getattr(torch, "compiler", None), "set_stance", None):
                 stack.enter_context(set_stance("force_eager"))
@@ -172,48 +195,26 @@ def _eager() -> Iterator[None]:
                 # config.disable would make the compiler skip those functions for good, in later cases too.
                 native = torch._C._dynamo.eval_frame
                 install = native.set_eval_frame
+
+                def install_nothing(_: object) -> Any:
+                    return install(None)
+
                 for module in (frames, native):
-                    stack.enter_context(_replaced(vars(module), "set_eval_frame", lambda _: install(None)))
+                    stack.enter_context(
+                        mock.patch.object(module, "set_eval_frame", install_nothing, create=True)
+                    )
         yield
 
 
 @contextlib.contextmanager
-def _replaced(mapping: Any, key: str, value: object) -> Iterator[None]:
-    before = mapping.get(key)
-    mapping[key] = value
+def _variable(name: str, value: str) -> Iterator[None]:
+    """Not mock.patch.dict, which writes the whole environment back: that takes longer than a small case."""
+    before = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:
         if before is None:
-            del mapping[key]
+            del os.environ[name]
         else:
-            mapping[key] = before
-
-
-@contextlib.contextmanager
-def _without_float32(dtype: str) -> Iterator[None]:
-    """What a torch before 2.0 can do of widening.py. It has no envelope to allow for a narrower dtype."""
-    if dtype == "float64":
-        yield
-        return
-
-    def widening(method: Callable[..., Any]) -> Callable[..., Any]:
-        def cast(*args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            return result.double() if getattr(result, "dtype", None) == torch.float32 else result
-
-        return cast
-
-    casts = {name: widening(getattr(torch.Tensor, name)) for name in ("float", "to", "type")}
-    inherited = casts.keys() - vars(torch.Tensor).keys()
-    own = {name: vars(torch.Tensor)[name] for name in casts.keys() - inherited}
-    torch.set_default_dtype(torch.float64)  # the next case puts it back
-    try:
-        for name, cast in casts.items():
-            setattr(torch.Tensor, name, cast)
-        yield
-    finally:
-        for name in casts:
-            delattr(torch.Tensor, name)
-        for name, method in own.items():
-            setattr(torch.Tensor, name, method)
+            os.environ[name] = before

@@ -9,7 +9,7 @@ import torch
 from goldmatrix.worker.api import UNPORTABLE_DRAWS, DefinitionError
 from goldmatrix.worker.modes import Call, OperatorMode, map_tensors, tensors_in
 from goldmatrix.worker.operators import name_of
-from goldmatrix.worker.widening import computes_narrowly
+from goldmatrix.worker.widening import AsWritten
 
 # Not the in-place ones that initialise a module, whose values t.module() replaces.
 _DRAWS = ("rand", "rand_like", "randn", "randn_like", "bernoulli", "native_dropout")
@@ -18,11 +18,14 @@ _DRAWS = ("rand", "rand_like", "randn", "randn_like", "bernoulli", "native_dropo
 class ReferenceMode(OperatorMode):
     """Takes each operator's values from contiguous inputs, since layout bugs are wrong in float64 too."""
 
-    met_narrow_floats = False
+    def __init__(self, as_written: AsWritten | None = None) -> None:
+        super().__init__()
+        self._as_written = as_written
 
     def on_call(self, call: Call) -> Any:
         result = call.run()
-        self.met_narrow_floats = self.met_narrow_floats or computes_narrowly(call, result)
+        if self._as_written:
+            self._as_written.observe(call, result)
         if name_of(call.operator) in _DRAWS and any(t.dtype == torch.float64 for t in tensors_in(result)):
             raise DefinitionError(f"it draws from torch's generator. {UNPORTABLE_DRAWS}")
         plain = all(map(_has_plain_strides, tensors_in(list(call.read.values()))))

@@ -210,9 +210,12 @@ class CellRun:
     def _gone(self, loader: EvidenceLoader, cases: Sequence[CaseInfo], suites: Collection[str]) -> list[str]:
         """The recorded cases that the suites no longer declare, also those of a file that was renamed."""
         recorded = {suite: loader.recorded(suite) for suite in sorted(suites)}
-        if not (self._context.request.suite or all(recorded.values())):
+        if not all(recorded.values()):
             unrecorded = {(c.id.partition("::")[2], c.source) for c in cases if not recorded[suite_of(c.id)]}
-            present = {*self._context.suites, *self._project.named_suites()}
+            beside = (
+                file.stem for path in self._context.suites.values() for file in path.parent.glob("*.py")
+            )
+            present = {*beside, *self._project.named_suites()}
             for suite in sorted({suite for _, suite in self._context.locks.names()} - present):
                 entries = loader.recorded(suite)
                 if any((i.partition("::")[2], entry.source) in unrecorded for i, entry in entries.items()):

@@ -37,7 +37,7 @@ def is_current(entry: Golden | Reference | None, produced: Produced) -> bool:
 
 
 class EvidenceLoader:
-    """For the cases of one cell. ``case_ids`` has all that its suites declare, if that is known."""
+    """For the cases of one cell. ``case_ids`` has all that its suites are known to declare."""
 
     def __init__(
         self, project: Project, locks: Locks, cell: CellResult, folder: Path, case_ids: Sequence[str] = ()
@@ -49,7 +49,7 @@ class EvidenceLoader:
         # The envelopes with and without TF32 tell whether TF32 is behind a failure or a vague result.
         modes = (self.target._replace(precision=mode) for mode in (self.target.precision, "strict", "tf32"))
         self.arithmetics = list(dict.fromkeys(map(project.policy.arithmetic_of, modes)))
-        issues = _issues_of(project, cell, case_ids)
+        issues = _issues_of(project, cell, functools.partial(self._with_recorded, case_ids))
         self.setting = Setting(
             project.policy, self.target, self.stack, issues, cell.fingerprint["device"] == "cpu"
         )
@@ -65,6 +65,9 @@ class EvidenceLoader:
     def recorded(self, suite: str) -> dict[str, Golden | Reference]:
         """The cases that have a golden for this target, or a reference."""
         return {**self._locks.references(suite), **self._locks.goldens(str(self.target), suite)}
+
+    def _with_recorded(self, case_ids: Sequence[str]) -> set[str]:
+        return {*case_ids, *(i for suite in set(map(suite_of, case_ids)) for i in self.recorded(suite))}
 
     def evidence(self, case_id: str, run: Produced | Ending) -> Evidence:
         golden, stored = self.golden(case_id), self.stored_reference(case_id, run)
@@ -157,7 +160,7 @@ class _OnFirstUse(Mapping[str, Tensor]):
         return len(self._loaded)
 
 
-def _issues_of(project: Project, cell: CellResult, case_ids: Sequence[str]) -> CellIssues:
+def _issues_of(project: Project, cell: CellResult, case_ids: Callable[[], set[str]]) -> CellIssues:
     found = {
         **cell.fingerprint,
         "cpu": cell.fingerprint["isa"] if cell.fingerprint["device"] == "cpu" else "",

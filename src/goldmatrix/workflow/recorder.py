@@ -138,6 +138,7 @@ class Recorder:
         if stored is None:
             return self._computed(evidence, produced) if produced.has_reference else None, ""
         if not renews:
+            self._require_sound(evidence)
             return self._completed(stored, evidence, produced), ""
         moved = _OTHER_INPUTS
         if stored.inputs == produced.inputs:
@@ -155,6 +156,18 @@ class Recorder:
             computed.tensors == stored.tensors and computed.envelopes.items() <= stored.envelopes.items()
         )
         return stored if unchanged and is_current(stored, produced) else computed, moved
+
+    def _require_sound(self, evidence: Evidence) -> None:
+        """An earlier release may have stored a reference that the kernel under test computed."""
+        stored, computed = evidence.stored, evidence.computed
+        if not (stored and computed) or stored.digest == computed.digest:
+            return
+        as_outputs = dataclasses.replace(evidence.without_records(), outputs=stored.tensors, look=None)
+        if (judged := verdict(as_outputs)).verdict == "failed":
+            raise _RefusedError(
+                f"its stored reference disagrees with the one that this stack computes\n{judged.reason}\n"
+                "To hold it to today's, add --new-reference and --reason."
+            )
 
     def _computed(self, evidence: Evidence, produced: Produced, stored: Reference | None = None) -> Reference:
         computed = produced.reference
@@ -216,6 +229,12 @@ class Recorder:
             if judged.verdict == "known" and not moved:
                 return "known", judged.reason
             if not (difference := sentences.faults(judged.comparisons)):
+                # Accepted bits are `identical` from then on, so a comparison or a person must vouch for them.
+                if judged.verdict == "inconclusive" and not self._stamp.why:
+                    goldens[case_id] = golden.model_copy(update=checked)
+                    return "unchanged", ""
+                if judged.verdict == "unproved" and not self._stamp.why:
+                    raise _RefusedError(f"{judged.reason}\nAccepting these bits needs --reason TEXT.")
                 # One digest for each stack, or a case that never repeats would grow its line for ever.
                 others = [other for other in accepted if other.recorded.stack != stack]
                 accepted = (*others, Accepted(digest=produced.digest, recorded=stamp))
