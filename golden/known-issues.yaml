@@ -96,6 +96,7 @@ issues:
 
   - case: large::batch_norm[float32,option=train,size=large,values=far,form=forward,x=channels_last]
     kind: values
+    up_to: 4
     cell: {torch: 2.13, cpu: *any}
     reason: channels-last batch_norm adds up a whole channel in one float32 for each thread
     reproducer: |
@@ -105,6 +106,7 @@ issues:
 
   - case: ["ops::group_norm[float32,*values=far,*x=channels_last*", "large::group_norm[float32,*values=far,*x=channels_last*"]
     kind: [values, nonfinite]
+    up_to: 1000  # a variance of zero makes the values 1/√eps times too large
     cell: {torch: 2.13, cpu: *any}
     reason: channels-last group_norm takes the variance as E[x²] − E[x]², which cancels far from zero
     reproducer: |

@@ -71,6 +71,7 @@ HEALTHY = {
     "cubic weights": lambda t: functional.interpolate(t.randn(9, 9, 1, 1), 3, mode="bicubic"),
     "equal terms": lambda t: t.rand(8, 1).expand(8, 2000).norm(dim=1),
     "one row, many times": lambda t: functional.embedding_bag(t.randint(0, 3, (3, 2000)), t.rand(3, 4)),
+    "largest magnitude": lambda t: torch.autograd.grad((x := t.randn(9).requires_grad_()).norm(torch.inf), x),
     "in place": in_place,
     "inference": inference,
     "adam": adam,

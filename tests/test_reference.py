@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.distributions import Bernoulli
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -136,6 +137,8 @@ HONEST = {
     "an epsilon": lambda t: functional.rms_norm(t.randn(4, 64, std=1e-3).float(), [64]),
     "finfo": lambda t: (x := t.randn(64).float().relu()).clamp_min(torch.finfo(x.dtype).tiny).log(),
     "nan_to_num": lambda t: (1 / t.randn(64).float().relu()).nan_to_num().log(),
+    "halves that end in NumPy": lambda t: (t.randn(8, 64).half() @ t.randn(64, 8).half()).float().numpy(),
+    "a check that noise trips": lambda t: Bernoulli(probs=(t.randn(64) * 10).float().sigmoid()).logits,
     "a checkpoint": checkpointed,
     "a gradient scaler": scaled,
     "jacfwd": lambda t: torch.func.jacfwd(lambda x: (x @ x.T).tanh())(t.randn(3, 2)),
@@ -147,4 +150,4 @@ HONEST = {
 @pytest.mark.parametrize("name", HONEST)
 def test_what_a_case_really_asks_for_passes(name):
     bench = Bench(HONEST[name], "float32")
-    assert (bench.verdict(), bench.verdict(scaled_by=1.2)) == ("new", "failed")
+    assert (bench.verdict(), bench.verdict(scaled_by=1.2), bench.is_rerun) == ("new", "failed", False)

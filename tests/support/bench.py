@@ -8,7 +8,16 @@ import torch
 
 from goldmatrix import case, tensors, yamlfile
 from goldmatrix.cell import Target
-from goldmatrix.judge import Evidence, Expected, Look, Policy, Setting, second_look_reach, verdict
+from goldmatrix.judge import (
+    Evidence,
+    Expected,
+    Look,
+    Policy,
+    Setting,
+    envelope_among,
+    second_look_reach,
+    verdict,
+)
 from goldmatrix.protocol import Arithmetic, Order
 from goldmatrix.results import Produced
 from goldmatrix.tensors import Tensor
@@ -33,8 +42,9 @@ class Bench:
         )
         self._folder = tempfile.TemporaryDirectory()
         self.outputs, reference = self._load(self._obey("run").digest), self._obey("reference")
+        self.is_rerun = reference.is_rerun
         self.reference, self.envelope = map(
-            self._load, (reference.digest, reference.envelopes[arithmetic.key])
+            self._load, (reference.digest, envelope_among(reference.envelopes, arithmetic))
         )
 
     def _obey(self, task, **more):
@@ -46,10 +56,6 @@ class Bench:
 
     def _load(self, digest):
         return tensors.read(tensors.path_in(Path(self._folder.name), digest))[0]
-
-    def run_again(self):
-        self.outputs = self._load(self._obey("run").digest)
-        return self
 
     def result(self, change=lambda values: values, second_look=True):
         outputs = {

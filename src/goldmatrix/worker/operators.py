@@ -88,6 +88,12 @@ def kind_of(operator: Any, arguments: Mapping[str, Any]) -> Kind:
         return Kind.COLLECTIVE
     if is_view(operator) or operator.namespace in ("c10d", "prim", "profiler"):
         return Kind.EXACT
+    # It selects a value, which its gradient then looks for among the operand's.
+    if name in ("linalg_vector_norm", "norm") and arguments.get("ord", arguments.get("p")) in (
+        math.inf,
+        -math.inf,
+    ):
+        return Kind.EXACT
     if arguments.get("accumulate") or arguments.get("reduce"):
         return Kind.SUM
     if name in ("_to_copy", "copy") and not _converts(arguments):

@@ -61,7 +61,17 @@ class Reference:
         return self._as_written is None
 
     def envelopes(self, run: Run, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:
-        return self._envelopes(arithmetics) or self._rough_envelopes(run, arithmetics)
+        found = self._envelopes(arithmetics)
+        if not found:
+            return self._rough_envelopes(run, arithmetics)
+        if self._as_written and run.from_numpy and not self._case.group:
+            # Such outputs have no sigma, and the case's own fixed rule knows nothing of its narrower parts.
+            rough = self._rough_envelopes(run, arithmetics)
+            for a in arithmetics:
+                parts = rough.get(a.rough_key, {}).items()
+                lacking = {k: part for k, part in parts if f"sigma/{k.partition('/')[2]}" not in found[a.key]}
+                found[a.key] = {**lacking, **found[a.key]}
+        return found
 
     def case_in_float64(self, mode: ContextManager[Any]) -> Tensors:
         """Not widened, so that an envelope's runs see the dtypes that the case asks for."""
@@ -95,7 +105,7 @@ class Reference:
                 raise
             except Exception:  # as a rule, it mixes float64 with a float32 tensor of its own
                 traceback.print_exc()
-            if plain and not seen.met_narrow_floats:
+            if plain and seen.narrowest is None:
                 return plain
         self._as_written = seen
         try:
@@ -134,7 +144,7 @@ class Reference:
             stack.enter_context(ReferenceMode())
             if self._as_written:
                 stack.enter_context(self._as_written.repeating_finfo())
-                stack.enter_context(Widening(self._as_written))
+                stack.enter_context(Widening(self._as_written, rounds=jitter is not None))
             yield
 
     def _envelopes(self, arithmetics: Sequence[Arithmetic]) -> dict[str, Tensors]:

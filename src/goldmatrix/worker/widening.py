@@ -25,7 +25,7 @@ class AsWritten:
     """What a run without widening showed: whether it needs any, and the constants that follow its dtypes."""
 
     def __init__(self) -> None:
-        self.met_narrow_floats = False
+        self.narrowest: torch.dtype | None = None  # of those that it computed in; None if all were float64
         self.epsilon: float | None = None  # that an operator chose by itself, as rms_norm does
         self.clamped: torch.dtype | None = None  # the dtype whose largest value nan_to_num took
         self._asked: list[Any] = []  # of torch.finfo, in order
@@ -37,7 +37,8 @@ class AsWritten:
             return
         made = [] if kind_of(call.operator, call.arguments) is Kind.EXACT else [result]
         if narrow := list(filter(_is_narrow, tensors_in([*call.arguments.values(), *made]))):
-            self.met_narrow_floats = True
+            met = [t.dtype for t in narrow if t.is_floating_point() and t.element_size() > 1]
+            self.narrowest = max([self.narrowest or torch.float32, *met], key=lambda dtype: _FINFO(dtype).eps)
             scalars = (value for value in call.arguments.values() if isinstance(value, float))
             self.epsilon = next((value for value in scalars if value in _EPSILONS), self.epsilon)
             if name == "nan_to_num":
@@ -71,9 +72,10 @@ def _with_finfo(finfo: Callable[..., Any]) -> Iterator[None]:
 
 
 class Widening(OperatorMode):
-    def __init__(self, as_written: AsWritten) -> None:
+    def __init__(self, as_written: AsWritten, *, rounds: bool = False) -> None:
+        """If it ``rounds``, results keep only the digits of the narrowest dtype, for a rough envelope."""
         super().__init__()
-        self._as_written = as_written
+        self._as_written, self._rounding = as_written, as_written.narrowest if rounds else None
         self._half = torch.bfloat16  # the last one that the case asked for
         self._has_narrow_leaves = False
         self._empty: dict[StorageWeakRef, torch.dtype] = {}  # with the dtypes that were asked for
@@ -95,7 +97,7 @@ class Widening(OperatorMode):
         # Autograd casts a gradient to the dtype of its leaf, and insists on that.
         if _is_left_alone(call) or (name == "_to_copy" and self._has_narrow_leaves and in_backward_pass()):
             return call.run()
-        if name.startswith(("quantize_per", "_amp_")):  # but for lists of gradients, these take only float32
+        if name.startswith(("quantize_per", "_amp")):  # but for lists of gradients, these take only float32
             return _run_with(call, {n: v.float() for n, v in call.arguments.items() if _is_float(v)})
         if _is_random(call) and call.written:
             return _run_with(call, {n: self._as_asked(v) for n, v in call.written.items() if _is_float(v)})
@@ -127,9 +129,14 @@ class Widening(OperatorMode):
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)  # for factories, and for arithmetic on integers
         try:
-            return _run_with(call, wide)
+            result = _run_with(call, wide)
         finally:
             torch.set_default_dtype(default)
+        if self._rounding and kind_of(call.operator, call.arguments) is not Kind.EXACT:
+            for tensor in (t for t in tensors_in(result) if t.is_floating_point() and 0 not in t.stride()):
+                rounded = tensor.to(self._rounding)
+                tensor.copy_(torch.where(rounded.isfinite(), rounded, tensor))
+        return result
 
 
 def _run_with(call: Call, converted: dict[str, Any]) -> Any:
