@@ -85,6 +85,7 @@ def test_record_then_identical_close_failed_and_stale(project, bucket):
     }
 
 
+@pytest.mark.slow
 def test_an_image_that_went_through_the_registry_gives_the_same_bits_everywhere(project, site):
     def digests(*arguments, **environment):
         done = project(

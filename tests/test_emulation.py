@@ -119,8 +119,12 @@ def laptop(workspace):
 def test_tf32_is_named_where_it_proves_nothing_and_where_it_is_forbidden(laptop):
     chosen = ["--gpu", "a100", "--emulate", "--suite", "smoke,invariance"]
     chosen += ["-k", "pointwise_conv3d[float32", "-k", "ill_conditioned"]
-    done = laptop("run", *chosen, "--precision", "tf32").expect(0, "TF32 keeps no digit here", "Emulated: ")
-    done.expect(0, "Not selected: 1 cell for a100 (1): --emulate takes the newest release")
+    done = laptop("run", *chosen, "--precision", "tf32").expect(3, "TF32 keeps no digit here", "Emulated: ")
+    done.expect(
+        3,
+        "every selected case of invariance was",
+        "Not selected: 1 cell for a100 (1): --emulate takes the newest release",
+    )
     assert done.verdicts == {"pointwise_conv3d": "new", "ill_conditioned_product": "inconclusive"}
     assert (done.cell["target"], done.cell["emulated"]) == ("sm80-tf32-emulated", True)
     assert done.cell["fingerprint"]["probe"] == {"matmul": 11, "convolution": 11}

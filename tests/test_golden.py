@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from goldmatrix.store import Archive, open_store
-from goldmatrix.tensors import path_in
-from goldmatrix.worker.outputs import capture, save
+from goldmatrix.tensors import path_in, save
+from goldmatrix.worker.outputs import capture
 from support import servers
 from support.git import commit_all, git
 from support.workspace import FIXTURES, PRODUCT, Workspace

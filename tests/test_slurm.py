@@ -250,7 +250,7 @@ def test_a_time_out_and_a_lost_node_are_exit_3(project, cluster):
 
 def test_a_suspended_job_does_not_use_up_a_cases_time(project, cluster):
     project.suite(GATED % 4)
-    process = project.start_and_wait("run", "--all")
+    process = project.start_and_wait("run", "--all", "-k", "gated")
     (job,) = cluster.jobs()
     cluster("scontrol", "suspend", job)
     time.sleep(7)  # Slurm takes two seconds to stop it
@@ -298,7 +298,7 @@ def test_each_node_names_the_node_whose_bits_stay_odd_and_no_other(project, clus
             return nudged(t, is_first)
         """
     )
-    project("update-golden").expect(0, "2 added")
+    project("update-golden", "--reason", "another suite").expect(0, "2 added")
     done = project("run", "--all", "--each-node")
     done.expect(
         1,

@@ -7,7 +7,8 @@ import torch
 from goldmatrix import tensors
 from goldmatrix.errors import UnavailableError, UsageError
 from goldmatrix.store import Archive, Golden, Locks, Provenance, Stored, open_store
-from goldmatrix.worker.outputs import capture, save
+from goldmatrix.tensors import save
+from goldmatrix.worker.outputs import capture
 from support import servers
 
 

@@ -67,7 +67,8 @@ class Drill:
         """Each lock is wholly old or wholly new, and the store has all that they pin."""
         locks = Locks(trial.folder / "golden")
         archive = Archive(locks.folder, open_store(self.bucket.url, self.folder), self.folder)
-        assert audit([locks.lock(*name) for name in locks.names()], archive).faults == {}
+        found = audit([locks.lock(*name) for name in locks.names()], archive)
+        assert (found.lost, found.unchecked) == ({}, {})
         states = {
             "old goldens": self.old,
             "between two locks": [self.new[0], self.old[1]],
