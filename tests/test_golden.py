@@ -77,7 +77,7 @@ def test_list_says_who_recorded_what(project):
         0, CASES[0], "by bo: a new gain"
     )
     project("golden", "list", "--suite", "mien").expect(2, "Did you mean 'mine'?")
-    project("golden", "list", "--golden", "nothing").expect(2, "holds no lock")
+    project("golden", "list", "--golden", "nothing").expect(2, "nothing doesn't exist")
 
 
 def test_diff_gives_numbers_grouped_by_cause(on_s3):
