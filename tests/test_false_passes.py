@@ -45,8 +45,8 @@ def test_nor_does_it_on_hardware_that_has_no_stored_envelope(workspace):
 @x86_only
 def test_bits_that_an_earlier_release_could_not_bound_are_not_accepted_unseen(workspace):
     shutil.copytree(FIXTURES / "envelope-method-1", workspace.folder, dirs_exist_ok=True)
-    coarse = "cast = torch.Tensor.to\n"
-    coarse += "torch.Tensor.to = lambda x, *a, **k: cast(x // 32 * 32 if a == (torch.uint8,) else x, *a, **k)"
+    # In float64 this changes nothing, so only the golden shows that the recorded code was finer.
+    coarse = "right = torch.Tensor.sigmoid\ntorch.Tensor.sigmoid = lambda x: right(x) + 8 - 8"
     before = workspace.locks()
     done = workspace("update-golden", *GENERIC, "-k", "pixels", **on_start(workspace, coarse)).expect(1)
     assert (done.verdicts, workspace.locks()) == ({"pixels[bfloat16]": "unproved"}, before)

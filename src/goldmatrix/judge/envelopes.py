@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from goldmatrix.protocol import Arithmetic
-from goldmatrix.tensors import Tensor
+from goldmatrix.tensors import FLOATS, Tensor
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Array, Tensors
@@ -20,6 +20,10 @@ Item = TypeVar("Item")
 
 # Two measurements of the same code, on any two releases, lie within this factor of each other.
 SAME_NOISE = 2.5
+# An integer's sigma is at most this many times an honest result's error, or that of rare single steps.
+_MOST_OVER_GOLDEN, _RARE_STEPS = 5, 0.25
+# Past this share of an output, a sigma may make it inconclusive.
+_MOST_OF_OUTPUT = 1 / 30
 
 
 def envelope_among(envelopes: Mapping[str, Item], arithmetic: Arithmetic) -> Item | None:
@@ -33,11 +37,14 @@ def is_complete(envelope: "Tensors") -> bool:
 
 
 def chosen(
-    arithmetic: Arithmetic, stored: "Envelopes", computed: "Envelopes", is_unchanged: Callable[[str], bool]
+    arithmetic: Arithmetic,
+    stored: "Envelopes",
+    computed: "Envelopes",
+    may_limit: Callable[[str, Tensor], bool],
 ) -> "Tensors":
     """The stored envelope. A computed one supplies only what that lacks. Empty if there is neither.
 
-    ``is_unchanged`` says whether today's reference gives an output the values of the stored one.
+    ``may_limit`` says whether a computed sigma may stand in where an output has no stored limit.
     """
     kept, fresh = _first(stored, arithmetic.keys), _first(computed, arithmetic.keys)
     if kept is not None and (fresh is None or arithmetic.key in stored or is_complete(kept)):
@@ -46,7 +53,7 @@ def chosen(
     if fresh is None:
         return rough if rough is not None else _first(computed, arithmetic.rough_keys) or {}
     fresh = _shrunk(fresh, growth(stored, computed))
-    return {**(rough or {}), **fresh} if kept is None else _completed(kept, fresh, is_unchanged)
+    return {**(rough or {}), **fresh} if kept is None else _completed(kept, fresh, may_limit)
 
 
 def growth(stored: "Envelopes", computed: "Envelopes") -> dict[str, float]:
@@ -64,11 +71,20 @@ def growth(stored: "Envelopes", computed: "Envelopes") -> dict[str, float]:
     return found
 
 
-def are_alike(first: Tensor, second: Tensor) -> bool:
-    """Whether two float64 results of one output can have come from the same code."""
-    if not _fit(first, second):
+def is_credible(sigma: Tensor, stored: Tensor, computed: Tensor, golden: Tensor | None) -> bool:
+    """Whether today's ``sigma`` may limit an output that has no stored limit."""
+    if not (_fit(stored, computed) and _fit(stored, sigma)):
         return False
-    return bool(np.isclose(first.values(), second.values(), 1e-5, 0, equal_nan=True).mean() > 0.95)
+    right, spread = stored.values().astype(np.float64), sigma.values()
+    if np.isclose(right, computed.values(), 1e-5, 0, equal_nan=True).mean() < 0.95:
+        return False
+    bounded = np.isfinite(spread)
+    if stored.dtype in FLOATS or not bounded.any():
+        return True
+    # The golden's own error shows how noisy the recorded code was.
+    has_golden = golden is not None and _fit(golden, stored)
+    most = (golden.values() - right) * _MOST_OVER_GOLDEN if golden and has_golden else right * _MOST_OF_OUTPUT
+    return bool(np.square(spread[bounded]).mean() <= max(np.square(most[bounded]).mean(), _RARE_STEPS**2))
 
 
 def reach_of(envelope: "Tensors") -> list[float]:
@@ -130,7 +146,7 @@ def _shrunk(fresh: "Tensors", grown: Mapping[str, float]) -> "Tensors":
     return shrunk
 
 
-def _completed(kept: "Tensors", fresh: "Tensors", is_unchanged: Callable[[str], bool]) -> "Tensors":
+def _completed(kept: "Tensors", fresh: "Tensors", may_limit: Callable[[str, Tensor], bool]) -> "Tensors":
     """No limit in it is wider than the one that ``kept`` has."""
     whole = {**{key: fresh[key] for key in ("jumps", "reach") if key in fresh}, **kept}
     for name, then in _parts(kept, "sigma").items():
@@ -138,7 +154,7 @@ def _completed(kept: "Tensors", fresh: "Tensors", is_unchanged: Callable[[str], 
         if not (now and _fit(now, then)):
             continue
         if (unbounded := np.isinf(then.values())).any():
-            if not is_unchanged(name):  # nothing stored shows how much noisier that code is
+            if not may_limit(name, now):
                 continue
             if f"reshaped/{name}" in fresh:
                 whole[f"reshaped/{name}"] = fresh[f"reshaped/{name}"]

@@ -12,6 +12,7 @@ from goldmatrix.judge.evidence import Ending, Evidence, Expected, Stack
 from goldmatrix.judge.outputs import Judge, sensitivity_of
 from goldmatrix.protocol import INVARIANTS_OUTPUT, Arithmetic
 from goldmatrix.results import Against, CaseResult, Comparison, Produced, Verdict
+from goldmatrix.tensors import Tensor
 
 if TYPE_CHECKING:
     from goldmatrix.tensors import Tensors
@@ -90,13 +91,13 @@ def second_look_reach(evidence: Evidence, result: CaseResult) -> list[float]:
 def envelope_of(evidence: Evidence, arithmetic: Arithmetic | None = None) -> "Tensors":
     """For the cell's own arithmetic, unless another is given."""
     arithmetic = arithmetic or evidence.setting.policy.arithmetic_of(evidence.setting.target)
-    stored, computed = evidence.stored, evidence.computed
 
-    def is_unchanged(name: str) -> bool:
-        then, now = (side.tensors.get(name) if side else None for side in (stored, computed))
-        return bool(then and now and envelopes.are_alike(then, now))
+    def is_credible(name: str, sigma: Tensor) -> bool:
+        sides = (evidence.stored, evidence.computed, evidence.golden)
+        stored, computed, golden = (side.tensors.get(name) if side else None for side in sides)
+        return bool(stored and computed and envelopes.is_credible(sigma, stored, computed, golden))
 
-    return envelopes.chosen(arithmetic, evidence.stored_envelopes, evidence.computed_envelopes, is_unchanged)
+    return envelopes.chosen(arithmetic, evidence.stored_envelopes, evidence.computed_envelopes, is_credible)
 
 
 def _of_ending(evidence: Evidence, ending: Ending) -> CaseResult:
