@@ -1,7 +1,5 @@
 """The ``golden`` commands."""
 
-from typing import Annotated
-
 import typer
 
 from goldmatrix.cli.options import (
@@ -83,16 +81,8 @@ def bring_in(request: Request) -> None:
     raise typer.Exit(show_imported(transfer.bring_in(project, request), str(project.archive.store)))
 
 
-_NOT_SHARED = Annotated[
-    bool,
-    typer.Option(
-        "--not-shared", help="No other repository uses the store: take every pack that this one once pinned."
-    ),
-]
-
-
 @app.command("gc")
-@taking(PLACES, SWEEPING, {"not_shared": _NOT_SHARED}, JSON)
+@taking(PLACES, SWEEPING, JSON)
 def collect_garbage(request: Request) -> None:
     """Find the packs that this repository alone once pinned. It deletes nothing without --delete."""
     from goldmatrix.report import show_sweep

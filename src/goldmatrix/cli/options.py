@@ -158,6 +158,9 @@ SWEEPING = {
         max=10000,
     ),
     "delete": _flag("--delete", "Really delete the unused packs."),
+    "not_shared": _flag(
+        "--not-shared", "No other repository uses the store: take every pack that this one once pinned."
+    ),
 }
 JSON = {"json": _flag("--json", "Print JSON.")}
 

@@ -50,6 +50,10 @@ class ExpectedGolden(Expected):
     accepted_bits: Collection[str] = ()
     accepted_stacks: Sequence[Stack] = ()
 
+    @property
+    def stacks(self) -> tuple[Stack, ...]:
+        return self.stack, *self.accepted_stacks
+
     def knows(self, produced: Produced) -> bool:
         return self.inputs == produced.inputs and produced.digest in (self.digest, *self.accepted_bits)
 

@@ -120,7 +120,7 @@ def _of_ending(evidence: Evidence, ending: Ending) -> CaseResult:
     elif ending.status in ("skipped", "no-kernel"):
         if ending.status == "no-kernel":
             result.reason = f"this build has no such kernel: {ending.message.rpartition('Error: ')[2]}"
-        if golden and stack and _software(stack) in map(_software, (golden.stack, *golden.accepted_stacks)):
+        if golden and stack and _software(stack) in map(_software, golden.stacks):
             result.verdict, result.ended = "stale", "skipped"
             result.reason = f"this stack ran it when it was recorded, and now skips it: {result.reason}"
         else:
@@ -168,7 +168,10 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
         check = _check(dataclasses.replace(evidence, computed_envelopes={}, look=None), run, "golden", golden)
         check = check._replace(is_outdated=check.is_outdated or run.has_reference)
     else:
-        check = _check(evidence if reference is None else _unlooked(evidence), run, "golden", golden)
+        # A look moves the reference, and the golden only where there is none.
+        check = _check(
+            dataclasses.replace(evidence, look=None) if reference else evidence, run, "golden", golden
+        )
     if (
         reference
         and _is_shifted(reference)
@@ -197,10 +200,6 @@ def _check(evidence: Evidence, run: Produced, against: Against, expected: Expect
     return under(envelope, evidence.outputs)
 
 
-def _unlooked(evidence: Evidence) -> Evidence:
-    return dataclasses.replace(evidence, look=None)
-
-
 def _is_shifted(check: _Check) -> bool:
     return any(key.startswith("shift/") for key in check.judge.envelope)
 
@@ -211,7 +210,7 @@ def _conclude(result: CaseResult, evidence: Evidence, run: Produced, checks: Seq
     result.margin = max(comparison.severity for comparison in result.comparisons)
     result.sensitivity = sensitivity_of(result.comparisons)
     result.verdict, result.reason = _decide(evidence, run, checks, result.comparisons)
-    result.notes = list(_notes(evidence, run, checks, result))
+    result.notes = _notes(evidence, run, checks, result)
     if checks[-1].against == "reference":
         _blame_tf32(result, evidence, checks[-1])
     if evidence.golden and result.verdict == "failed":
@@ -254,7 +253,12 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
     failed = result.verdict == "failed"
     if failed and golden and golden.knows(run):
         notes.append("These bits were recorded, but the reference has changed since, and contradicts them.")
-    elif golden and _gave_the_golden(evidence) and golden.is_current(run):
+    elif (
+        golden
+        and evidence.setting.stack
+        and evidence.setting.stack in golden.stacks
+        and golden.is_current(run)
+    ):
         if failed:
             notes.append(
                 "This stack gave the golden. If imported code changed on purpose, see --new-reference."
@@ -283,7 +287,9 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
 def _blame_tf32(result: CaseResult, evidence: Evidence, check: _Check) -> None:
     """Compare again as if TF32 were allowed, or as if it were not."""
     policy, target = evidence.setting.policy, evidence.setting.target
-    mode = {"failed": "tf32", "inconclusive": "strict"}.get(result.verdict, target.precision)
+    mode = {"failed": "tf32", "inconclusive": "strict"}.get(result.verdict)
+    if mode is None:
+        return
     other = policy.arithmetic_of(target._replace(precision=mode))
     if other == policy.arithmetic_of(target):
         return
@@ -318,11 +324,6 @@ def _failures(comparisons: Sequence[Comparison]) -> list[Failure]:
         if c.fault == "values" or (c.fault == "nonfinite" and c.past > c.misplaced):
             failures.append(Failure("values", c.output, error=c.difference.relative if c.difference else 0.0))
     return failures
-
-
-def _gave_the_golden(evidence: Evidence) -> bool:
-    golden, stack = evidence.golden, evidence.setting.stack
-    return golden is not None and bool(stack) and stack in (golden.stack, *golden.accepted_stacks)
 
 
 def _software(stack: Stack) -> Stack:

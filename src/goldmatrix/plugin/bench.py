@@ -106,8 +106,7 @@ class Bench:
         """The recorded cases that the suite no longer declares."""
         found, locks = self._worker.fingerprint, self._context.locks
         target = str(Target(found["architecture"], found["precision"]))
-        recorded = locks.references(suite.stem).keys() | locks.goldens(target, suite.stem).keys()
-        return sorted(recorded - {case.id for case in cases})
+        return sorted(locks.recorded(target, suite.stem).keys() - {case.id for case in cases})
 
     def miss(self, case_id: str) -> Checked:
         info = protocol.CaseInfo(case_id, "", "", False, None, 1)

@@ -76,9 +76,6 @@ class Golden(Entry):
     def knows(self, digest: str) -> bool:
         return digest == self.tensors.digest or any(digest == other.digest for other in self.accepted)
 
-    def was_recorded_on(self, stack: dict[str, str]) -> bool:
-        return stack == self.recorded.stack or any(stack == other.recorded.stack for other in self.accepted)
-
     def joined(self, other: Self) -> Self:
         # Bits that were accepted under another reference must earn it again.
         offered = other.accepted if other.reference == self.reference else ()
@@ -182,6 +179,10 @@ class Locks:
 
     def references(self, suite: str) -> dict[str, Reference]:
         return self.lock(REFERENCE, suite).entries
+
+    def recorded(self, target: str, suite: str) -> dict[str, Golden | Reference]:
+        """The cases that have a golden for this target, or a reference."""
+        return {**self.references(suite), **self.goldens(target, suite)}
 
     def names(self) -> list[tuple[str, str]]:
         """The target and the suite of each lock in the folder, with the references first."""

@@ -258,20 +258,16 @@ class CellRun:
         return self._loader
 
     def _compute_references(self, runtime: Runtime) -> None:
-        assert self._loader is not None
+        loader = self._loader
+        assert loader is not None
+        waiting = {i: self._produced[i] for i in self._waiting() if i in self._produced}
         workers = functools.partial(self._on_cpu, runtime, "references")
         with self._context.turn:
-            self._prefetch(self._loader, self._waiting())
-            self._context.references.supply(
-                self._produced, self._loader, runtime.name, workers, self._progress
-            )
+            self._project.archive.prefetch(s for i, run in waiting.items() for s in loader.downloads(i, run))
+            self._context.references.supply(waiting, loader, runtime.name, workers, self._progress)
 
     def _waiting(self) -> list[str]:
         return [case_id for case_id in self._outcomes if case_id not in self._verdicts]
-
-    def _prefetch(self, loader: EvidenceLoader, case_ids: Iterable[str]) -> None:
-        downloads = (loader.downloads(c, self._produced[c]) for c in case_ids if c in self._produced)
-        self._project.archive.prefetch(stored for needed in downloads for stored in needed)
 
     def _judge(self, deadline: float = math.inf) -> None:
         if self._loader is None:

@@ -111,10 +111,10 @@ def _compare_outputs(name: str, sides: list[tuple[EvidenceLoader, Produced]]) ->
         # A golden's flips are not known, but it has passed the stored reference. So the other side must.
         other = first if second.is_settled else second
         other = dataclasses.replace(other, setting=dataclasses.replace(other.setting, issues=CellIssues()))
-        judged = verdict(other, thorough=True)
-        return Pair.of(
-            name, judged.model_copy(update={"verdict": judged.verdict.replace("identical", "close")})
-        )
+        pair = Pair.of(name, verdict(other, thorough=True))
+        if pair.verdict == "identical":  # to its golden, but not to the other side
+            pair.verdict = "close"
+        return pair
     replays = [side.look.replay if side.look else {} for side in (first, second)]
     look = Look({**replays[0], **replays[1], **_shifts_between(*replays)}) if any(replays) else None
     evidence = dataclasses.replace(evidence, stored_envelopes={coarsest.arithmetic.key: envelope}, look=look)

@@ -63,8 +63,7 @@ class EvidenceLoader:
         return self._locks.references(suite_of(case_id)).get(case_id)
 
     def recorded(self, suite: str) -> dict[str, Golden | Reference]:
-        """The cases that have a golden for this target, or a reference."""
-        return {**self._locks.references(suite), **self._locks.goldens(str(self.target), suite)}
+        return self._locks.recorded(str(self.target), suite)
 
     def _with_recorded(self, case_ids: Sequence[str]) -> set[str]:
         return {*case_ids, *(i for suite in set(map(suite_of, case_ids)) for i in self.recorded(suite))}
@@ -79,7 +78,7 @@ class EvidenceLoader:
             run=run,
             outputs=self.tensors(produced.digest) if produced else {},
             golden=self._expected_golden(golden) if golden else None,
-            stored=self._expected_reference(stored) if stored else None,
+            stored=self._expected(stored) if stored else None,
             stored_envelopes=self._each(stored.envelopes) if stored else {},
             computed=self._computed(produced) if produced else None,
             computed_envelopes=self._each(computed.envelopes) if computed else {},
@@ -115,13 +114,13 @@ class EvidenceLoader:
 
     def _expected_golden(self, golden: Golden) -> ExpectedGolden:
         return ExpectedGolden(
-            **vars(self._expected_reference(golden)),
+            **vars(self._expected(golden)),
             reference=golden.reference,
             accepted_bits=[other.digest for other in golden.accepted],
             accepted_stacks=[other.recorded.stack for other in golden.accepted],
         )
 
-    def _expected_reference(self, entry: Golden | Reference) -> Expected:
+    def _expected(self, entry: Golden | Reference) -> Expected:
         return Expected(
             tensors=self.tensors(entry.tensors),
             digest=entry.tensors.digest,

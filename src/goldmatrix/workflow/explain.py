@@ -6,7 +6,7 @@ from pathlib import Path
 
 from goldmatrix.cell import changes
 from goldmatrix.errors import UnavailableError, UsageError, suggest
-from goldmatrix.judge import Judge, envelope_of, verdict
+from goldmatrix.judge import Evidence, Judge, envelope_of, verdict
 from goldmatrix.protocol import SCRIPT_FILE, Order, Outcome, Ready, Trace
 from goldmatrix.report import Explanation, Progress, wording
 from goldmatrix.results import (
@@ -59,7 +59,7 @@ def explain(run: Path, name: str, given: Request) -> Explanation:
     explanation.other_inputs = recorded is not None and recorded.inputs != case.produced.inputs
     explanation.changes = _changes(results, cell, case, loader)
     try:
-        _Rerun(project, request, loader, explanation, folder).carry_out(case.produced)
+        _Rerun(project, request, loader, explanation, folder).carry_out(case.produced, evidence)
     except (UnavailableError, UsageError) as error:
         explanation.obstacle = str(error)
     return explanation
@@ -132,14 +132,13 @@ class _Rerun:
             self._cell, assignment.runner, self._folder / "install.log", Progress().say
         )
 
-    def carry_out(self, produced: Produced) -> None:
+    def carry_out(self, produced: Produced, evidence: Evidence) -> None:
         explanation, loader = self._explanation, self._loader
         outcome = self._order(
             Order(self._case.id, self._seconds, "trace", [loader.arithmetic], failed=explanation.failed)
         )
         if outcome.inputs != produced.inputs:
             raise UnavailableError("the case now draws other inputs than in the run. Run it again")
-        evidence = loader.evidence(self._case.id, produced)
         judge = Judge(
             self._project.policy, loader.target, self._case.id, produced.dtype, envelope_of(evidence)
         )
