@@ -14,7 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from goldmatrix.runners import Host
+from goldmatrix.runners.local.host import Host
 
 SUITE = Path(__file__).parents[1] / "tests" / "support" / "planted_layers.py"
 MODULE = runpy.run_path(str(SUITE))

@@ -64,13 +64,15 @@ print(time.perf_counter() - start, peak() - before)
 """
 JUDGE = """
 from pathlib import Path
-from goldmatrix import tensors, yamlfile
-from goldmatrix.cell import Target
-from goldmatrix.files import shipped
+from goldmatrix.portable import tensors
+from goldmatrix.core import yamlfile
+from goldmatrix.core.cell import Target
+from goldmatrix.core.files import shipped
 from goldmatrix.judge import Judge, Policy
+from goldmatrix.portable.envelope import Envelope
 a, b, envelope = (tensors.read(Path(name))[0] for name in ("a", "b", "envelope"))
 policy = yamlfile.load(shipped("golden") / "tolerances.yaml", Policy).model
-judge = Judge(policy, Target("x86-avx2", "strict"), "", "float32", {envelope})
+judge = Judge(policy, Target("x86-avx2", "strict"), "", "float32", Envelope.from_tensors({envelope}))
 """
 PEER = """
 import torch
@@ -195,8 +197,8 @@ def scale():
 
 
 def report():
-    from goldmatrix.report import as_html
-    from goldmatrix.results import CaseResult, CellResult, Results
+    from goldmatrix.core.results import CaseResult, CellResult, Results
+    from goldmatrix.report.html import as_html
 
     def timed(page, action):
         start = time.perf_counter()

@@ -18,8 +18,8 @@ import numpy as np
 from _alterations import FAULTS
 from trial import TUNING
 
-from goldmatrix import tensors
-from goldmatrix.runners import Host
+from goldmatrix.portable import tensors
+from goldmatrix.runners.local.host import Host
 
 FOLDER, RELEASES = Path(sys.argv[1]).resolve(), sys.argv[2:]
 TARGETS = {"cpu": ["--cpu", "native"], "tf32": ["--gpu", "a100", "--precision", "tf32", "--emulate"]}

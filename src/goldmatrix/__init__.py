@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from goldmatrix.worker.api import case, skip
+from goldmatrix.worker.cases.decorator import case, skip
 
 if TYPE_CHECKING:
-    from goldmatrix.worker.context import Context
+    from goldmatrix.worker.cases.context import Context
 
 __all__ = ["Context", "__version__", "case", "skip"]
 __version__ = "0.1.0"
@@ -19,7 +19,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> object:
     # Context needs torch, which the controller must never import.
     if name == "Context":
-        from goldmatrix.worker.context import Context
+        from goldmatrix.worker.cases.context import Context
 
         return Context
     raise AttributeError(f"module 'goldmatrix' has no attribute {name!r}")

@@ -14,9 +14,9 @@ from typing import Any, Hashable, Iterable, Mapping
 import torch
 import torch.distributed as dist
 
-from goldmatrix import tensors
-from goldmatrix.worker.api import InvariantError
-from goldmatrix.worker.outputs import capture
+from goldmatrix.portable import tensors
+from goldmatrix.worker.cases.decorator import InvariantError
+from goldmatrix.worker.cases.outputs import capture
 
 __all__ = [
     "InvariantError",

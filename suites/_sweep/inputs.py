@@ -11,7 +11,7 @@ import numpy as np
 from _sweep.layouts import Laid, laid_out
 from _sweep.operands import Operand, Source
 from _sweep.table import Operator
-from goldmatrix.worker.stream import seed_of
+from goldmatrix.worker.cases.random_stream import seed_of
 
 
 class Row(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Callable, NamedTuple, Sequence
 import numpy as np
 
 from _sweep.autodiff import Array
-from goldmatrix.tensors import FLOATS
-from goldmatrix.worker.stream import Stream, rounded
+from goldmatrix.portable.tensors import FLOATS
+from goldmatrix.worker.cases.random_stream import Stream, rounded
 
 FINITE = ("normal", "far", "huge", "tiny")
 WITH_NAN = (*FINITE, "nan")

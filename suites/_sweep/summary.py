@@ -9,8 +9,8 @@ import numpy as np
 
 from _sweep.autodiff import Array
 from _sweep.operands import NONFINITE
-from goldmatrix.tensors import FLOATS
-from goldmatrix.worker.stream import Stream
+from goldmatrix.portable.tensors import FLOATS
+from goldmatrix.worker.cases.random_stream import Stream
 
 WHOLE = 600  # elements
 _SAMPLE, _SUMS = 128, 64

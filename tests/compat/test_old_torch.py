@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from goldmatrix import tensors
-from goldmatrix.worker.context import Context
-from goldmatrix.worker.stream import rounded
+from goldmatrix.portable import tensors
+from goldmatrix.worker.cases.context import Context
+from goldmatrix.worker.cases.random_stream import rounded
 from support import stacks
 from support.gpus import A100, machine_with
 from support.workspace import PRODUCT
@@ -49,7 +49,7 @@ def test_its_bugs_fail_and_its_healthy_cases_pass(workspace, python):
 def test_without_stored_envelopes_it_uses_the_fixed_tolerance_and_says_so(workspace, python):
     workspace.suite(PRODUCT)
     workspace("update-golden", "--python", python).expect(0, "1 added")
-    workspace("validate", "--python", python, PLANTED="1.000001").expect(0, "1 close", "fixed tolerance")
+    workspace("validate", "--python", python, PLANTED="1.000001").expect(0, "1 close", "fixed rule")
     assert workspace("validate", "--python", python, PLANTED="1.001").expect(1).verdicts == {
         "product": "failed"
     }

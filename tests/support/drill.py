@@ -12,8 +12,8 @@ import signal
 import time
 from collections import Counter
 
+from goldmatrix.goldens.verify import verify
 from goldmatrix.store import Archive, Locks, open_store
-from goldmatrix.workflow.golden.shelf import audit
 from support import servers
 from support.workspace import Workspace
 
@@ -67,7 +67,7 @@ class Drill:
         """Each lock is wholly old or wholly new, and the store has all that they pin."""
         locks = Locks(trial.folder / "golden")
         archive = Archive(locks.folder, open_store(self.bucket.url, self.folder), self.folder)
-        found = audit([locks.lock(*name) for name in locks.names()], archive)
+        found = verify([locks.lock(*name) for name in locks.names()], archive)
         assert (found.lost, found.unchecked) == ({}, {})
         states = {
             "old goldens": self.old,

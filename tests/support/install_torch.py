@@ -4,8 +4,8 @@ import platform
 import sys
 from pathlib import Path
 
-from goldmatrix.cell import Wheel
-from goldmatrix.errors import UnavailableError
+from goldmatrix.core.cell import Wheel
+from goldmatrix.core.errors import UnavailableError
 from goldmatrix.runtimes import Packages
 
 try:

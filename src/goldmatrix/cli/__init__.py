@@ -7,7 +7,7 @@ import sys
 from types import FrameType
 
 from goldmatrix.cli.commands import app
-from goldmatrix.errors import GoldmatrixError, HangUp, UnavailableError
+from goldmatrix.core.errors import GoldmatrixError, HangUp, UnavailableError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _TERMINALS = list(filter(os.isatty, (1, 2)))
@@ -32,7 +32,7 @@ def main() -> None:
     try:
         app(prog_name="goldmatrix")
     except (GoldmatrixError, OSError) as error:
-        from goldmatrix.report import show
+        from goldmatrix.core.console import show
 
         show(f"error: {error}", stderr=True)
         sys.exit(getattr(error, "exit_code", UnavailableError.exit_code))

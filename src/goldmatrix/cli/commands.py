@@ -34,10 +34,15 @@ from goldmatrix.cli.options import (
     TWO_SIDES,
     taking,
 )
-from goldmatrix.workflow.request import Request, listed
+from goldmatrix.core.options import listed
+from goldmatrix.diagnose.options import CompareOptions, ExplainOptions
+from goldmatrix.goldens.options import UpdateOptions
+from goldmatrix.project.options import CellOptions, PlanOptions
+from goldmatrix.run.options import MergeOptions, RunOptions
+from goldmatrix.runners.gitlab.options import PipelineOptions
 
 if TYPE_CHECKING:
-    from goldmatrix.results import Results
+    from goldmatrix.core.results import Results
 
 INTERRUPTED = 130
 
@@ -66,53 +71,57 @@ def _root(
 
 @app.command("run")
 @taking(MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, GATES, JOBS, PARTS)
-def run(request: Request) -> None:
+def run(options: RunOptions) -> None:
     """Run or submit the selected cells, and judge them."""
-    from goldmatrix.workflow.resume import resumed
+    from goldmatrix.run.resume import resumed
 
-    _run(resumed(request, "run"))
+    _run(resumed(options, "run"))
 
 
 @app.command("validate")
 @taking(MODE, INSTALLED, PREFIX, CASES, PASSING, OUT, PLACES, GATES)
-def validate(request: Request) -> None:
+def validate(options: RunOptions) -> None:
     """Judge an installed PyTorch. Needs no matrix.yaml."""
-    if not (request.python or request.module):
-        request = dataclasses.replace(request, python=["python" if shutil.which("python") else "python3"])
-    _run(request, stacks=True)
+    if not (options.python or options.module):
+        options = dataclasses.replace(options, python=["python" if shutil.which("python") else "python3"])
+    _run(options, stacks=True)
 
 
-def _run(request: Request, *, stacks: bool = False) -> None:
-    from goldmatrix.workflow import run as workflow
-    from goldmatrix.workflow.doctor import withheld_note
-    from goldmatrix.workflow.project import Project
+def _run(options: RunOptions, *, stacks: bool = False) -> None:
+    from goldmatrix.diagnose.doctor import withheld_note
+    from goldmatrix.project.project import Project
+    from goldmatrix.report.files import make_reports
+    from goldmatrix.run import matrix_run
 
-    project = Project(request)
-    results, folder = workflow.run(project, request)
+    project = Project(options)
+    results, folder = matrix_run.run(project, options, make_reports)
     _conclude(results, folder, stacks=stacks, note=withheld_note(project, results))
 
 
 @app.command("report")
 @taking(MERGING, OUT, MATRIX)
-def report(request: Request) -> None:
+def report(options: MergeOptions) -> None:
     """Merge runs into one, and write its reports."""
-    from goldmatrix.workflow.merge import merge_runs
+    from goldmatrix.report.files import make_reports
+    from goldmatrix.run.merge import merge_runs
 
-    _conclude(*merge_runs(request))
+    _conclude(*merge_runs(options, make_reports))
 
 
 @app.command("job", hidden=True)
 def job(folder: Path) -> None:
-    """What a Slurm job runs."""
-    from goldmatrix.workflow.job import carry_out
+    """What a batch job runs."""
+    from goldmatrix.report.files import make_reports
+    from goldmatrix.run.on_node import run_job
 
-    _conclude(*carry_out(folder))
+    _conclude(*run_job(folder, make_reports))
 
 
 def _conclude(results: "Results", folder: Path, *, stacks: bool = False, note: str = "") -> None:
-    from goldmatrix.files import short_path
-    from goldmatrix.report import show, show_results
-    from goldmatrix.workflow.run_folder import HTML_FILE, MARKDOWN_FILE
+    from goldmatrix.core.console import show
+    from goldmatrix.core.files import short_path
+    from goldmatrix.report.terminal import show_results
+    from goldmatrix.run.own_files import HTML_FILE, MARKDOWN_FILE
 
     show_results(results, short_path(folder), stacks=stacks)
     if note:
@@ -125,13 +134,17 @@ def _conclude(results: "Results", folder: Path, *, stacks: bool = False, note: s
 
 @app.command("pipeline")
 @taking(MODE, STACKS, CASES, PLACES, STRICTNESS)
-def pipeline(request: Request) -> None:
+def pipeline(options: PipelineOptions) -> None:
     """Print the GitLab child pipeline of the selected cells."""
-    from goldmatrix.report import show
-    from goldmatrix.workflow import pipeline as workflow
-    from goldmatrix.workflow.project import Project
+    from goldmatrix.core.console import show
+    from goldmatrix.matrix import require_matrix
+    from goldmatrix.project.project import Project
+    from goldmatrix.runners.gitlab import placement
 
-    text, notes = workflow.pipeline(Project(request), request)
+    project = Project(options)
+    matrix = require_matrix(project.matrix)
+    project.suites(options.suite)  # a wrong name is found now, and not in every job
+    text, notes = placement.pipeline(matrix, project.golden, options)
     for note in notes:
         show(note, stderr=True)
     sys.stdout.write(text)
@@ -139,28 +152,31 @@ def pipeline(request: Request) -> None:
 
 @app.command("update-golden")
 @taking(MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, RECORDING, JOBS)
-def update_golden(request: Request) -> None:
+def update_golden(options: UpdateOptions) -> None:
     """Record goldens, and accept this stack's bits."""
-    from goldmatrix.report import show, show_changes, show_unrun
-    from goldmatrix.workflow.doctor import withheld_note
-    from goldmatrix.workflow.project import Project
-    from goldmatrix.workflow.resume import resumed
-    from goldmatrix.workflow.update import update
+    from goldmatrix.core.console import show
+    from goldmatrix.diagnose.doctor import withheld_note
+    from goldmatrix.goldens.update import update
+    from goldmatrix.project.project import Project
+    from goldmatrix.report.files import make_reports
+    from goldmatrix.report.terminal import show_not_run
+    from goldmatrix.report.update import show_changes
+    from goldmatrix.run.resume import resumed
 
-    request = resumed(request, "update-golden")
-    project = Project(request, writing=True)
-    done = update(project, request)
+    options = resumed(options, "update-golden")
+    project = Project(options, writing=True)
+    done = update(project, options, make_reports)
     if done.results.interrupted:
         show("Interrupted. No golden was changed.")
         raise typer.Exit(INTERRUPTED)
-    show_unrun(cell for cell in done.results.cells if not cell.complete)
+    show_not_run(cell for cell in done.results.cells if not cell.complete)
     show_changes(done.changes)
-    if not request.from_run and (note := withheld_note(project, done.results)):
+    if not options.from_run and (note := withheld_note(project, done.results)):
         show(note)
     locks = "".join(f"\n  {path}" for path in done.locks)
     if not locks:
         show("\nNo lock changed.")
-    elif request.dry_run:
+    elif options.dry_run:
         show(f"\nA dry run: nothing was written. These locks would change:{locks}")
     else:
         show(f"\nThe packs are in {project.archive.store}. Review and commit these locks:{locks}")
@@ -169,80 +185,82 @@ def update_golden(request: Request) -> None:
 
 @app.command("explain")
 @taking(ONE_CASE, RUNTIME, PASSING, PLACES)
-def explain(request: Request) -> None:
+def explain_(options: ExplainOptions) -> None:
     """Say why a case of a run differs, and which operator goes wrong first."""
-    from goldmatrix.report import show_explanation
-    from goldmatrix.workflow import explain as workflow
+    from goldmatrix.diagnose.explain import explain
+    from goldmatrix.report.explanation import show_explanation
 
-    if len(set(listed(request.cell))) > 1:
+    if len(set(listed(options.cell))) > 1:
         raise typer.BadParameter("explain takes one cell. Run it once for each.", param_hint="--cell")
-    explanation = workflow.explain(request.run, request.case, request)
+    explanation = explain(options)
     show_explanation(explanation)
     raise typer.Exit(3 if explanation.obstacle else 0)
 
 
 @app.command("compare")
 @taking(TWO_SIDES, PLACES)
-def compare(request: Request) -> None:
+def compare(options: CompareOptions) -> None:
     """Compare two runs, or two tensor files: .safetensors, .npy or .npz."""
-    from goldmatrix.report import show_pairs, show_run_pairs
-    from goldmatrix.workflow.compare_files import are_tensor_files, compare_files
-    from goldmatrix.workflow.compare_runs import compare_runs
+    from goldmatrix.diagnose.compare_files import are_tensor_files, compare_files
+    from goldmatrix.diagnose.compare_runs import compare_runs
+    from goldmatrix.report.comparison import show_pairs, show_run_pairs
 
-    if are_tensor_files(request):
-        raise typer.Exit(show_pairs(compare_files(request)))
-    raise typer.Exit(show_run_pairs(*compare_runs(request.a, request.b, request)))
+    if are_tensor_files(options):
+        raise typer.Exit(show_pairs(compare_files(options)))
+    raise typer.Exit(show_run_pairs(*compare_runs(options)))
 
 
 @app.command("plan")
 @taking(MODE, STACKS, MATRIX, JSON)
-def plan(request: Request) -> None:
+def plan(options: PlanOptions) -> None:
     """List the cells. Runs nothing, and needs no hardware."""
     from goldmatrix.matrix import Selector, find_matrix, require_matrix
 
-    matrix = require_matrix(find_matrix(request.matrix))
-    selector = Selector.from_options(request.selectors(), matrix.tables)
-    found = matrix.listing(selector, listed(request.runner))
-    if request.json:
+    matrix = require_matrix(find_matrix(options.matrix))
+    selector = Selector.from_options(options.selectors(), matrix.tables)
+    found = matrix.listing(selector, listed(options.runner))
+    if options.json:
         cells = [{"id": cell.id, **cell.axes()} for cell in found.cells]
         dropped = [{"id": cell.id, **cell.axes(), "reason": reason} for cell, reason in found.dropped]
         sys.stdout.write(json.dumps({"cells": cells, "dropped": dropped}, indent=1) + "\n")
         return
-    from goldmatrix.report import show, show_table, wording
+    from goldmatrix.core.console import show, show_table
+    from goldmatrix.core.sentences import counted
 
     columns = ["id", "torch", "build", "cuda", "cudnn", "nccl", "precision"]
     show_table([columns, *([getattr(cell, column) or "-" for column in columns] for cell in found.cells)])
     if found.dropped:
         show("\nDropped:\n" + "\n".join(f"  {cell.id}: {reason}" for cell, reason in found.dropped))
-    show(f"\n{wording.counted(len(found.cells), 'cell')}, {len(found.dropped):,} dropped")
+    show(f"\n{counted(len(found.cells), 'cell')}, {len(found.dropped):,} dropped")
 
 
 @app.command("doctor")
 @taking(RUNTIME, PLACES)
-def doctor(request: Request) -> None:
+def doctor(options: CellOptions) -> None:
     """Say what this machine can run, and why not the rest."""
-    from goldmatrix.report import show, wording
-    from goldmatrix.workflow.doctor import diagnose
-    from goldmatrix.workflow.project import Project
+    from goldmatrix.core.console import show
+    from goldmatrix.core.sentences import counted
+    from goldmatrix.diagnose.doctor import diagnose
+    from goldmatrix.project.project import Project
 
-    diagnosis = diagnose(Project(request), request)
+    diagnosis = diagnose(Project(options), options)
     show("\n".join(f"{name:<11} {fact}" for name, fact in diagnosis.facts.items()))
     groups = [
         ("Can't run", f": {why}", c) if why else ("Can run", "", c) for why, c in diagnosis.cells.items()
     ]
     groups[1:1] = [("Can submit", f" to {runner}", cells) for runner, cells in diagnosis.submitted.items()]
     for verb, rest, cells in groups:
-        show(f"\n{verb} {wording.counted(len(cells), 'cell')}{rest}", "bold")
-        show("\n".join(f"  {cell}" for cell in cells[:12]) + "\n  ..." * (len(cells) > 12))
+        show(f"\n{verb} {counted(len(cells), 'cell')}{rest}", "bold")
+        show("\n".join(f"  {cell}" for cell in cells[:12]) + ("\n  ..." if len(cells) > 12 else ""))
 
 
 @app.command("init")
-def init(folder: Annotated[Path, typer.Argument(help="Default: this folder.")] = Path()) -> None:
+def init_(folder: Annotated[Path, typer.Argument(help="Default: this folder.")] = Path()) -> None:
     """Start a project: a matrix, a suite, and goldens."""
-    from goldmatrix.report import show
-    from goldmatrix.workflow import init as workflow
+    from goldmatrix.core.console import show
+    from goldmatrix.project.init import init
 
-    workflow.init(folder)
+    init(folder)
     enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
     show(f"Made matrix.yaml, suites/mine.py and golden/ in {folder.resolve()}.\nNext: {enter}goldmatrix run")
 
@@ -250,7 +268,7 @@ def init(folder: Annotated[Path, typer.Argument(help="Default: this folder.")] =
 @app.command("schema")
 def schema() -> None:
     """Print the JSON Schema of matrix.yaml, for editors."""
-    from goldmatrix.workflow.init import schema_text
+    from goldmatrix.project.init import schema_text
 
     sys.stdout.write(schema_text())
 
@@ -258,6 +276,6 @@ def schema() -> None:
 @app.command("easybuild-hook")
 def easybuild_hook() -> None:
     """Print a file for eb --hooks, which refuses a PyTorch that gives wrong numbers."""
-    from goldmatrix.files import shipped
+    from goldmatrix.core.files import shipped
 
     sys.stdout.write((shipped("integrations") / "easybuild_hook.py").read_text(encoding="utf-8"))

@@ -4,16 +4,16 @@ import typer
 
 from goldmatrix.cli.options import (
     BUNDLE,
+    DELETING,
     JSON,
     KEYWORD,
     LOCKS,
     PLACES,
     REPLACING,
     REVISIONS,
-    SWEEPING,
     taking,
 )
-from goldmatrix.workflow.request import Request
+from goldmatrix.goldens.options import BundleOptions, DiffOptions, GcOptions, LockOptions
 
 app = typer.Typer(
     no_args_is_help=True, help="List, compare, verify, move or tidy the goldens and their store."
@@ -22,71 +22,76 @@ app = typer.Typer(
 
 @app.command("list")
 @taking(LOCKS, KEYWORD, PLACES, JSON)
-def survey(request: Request) -> None:
+def list_(options: LockOptions) -> None:
     """Say what each lock holds, or with -k, who recorded each case."""
-    from goldmatrix.report import show_shelf
-    from goldmatrix.workflow.golden import shelf
-    from goldmatrix.workflow.project import Project
+    from goldmatrix.goldens.listing import list_locks
+    from goldmatrix.project.project import Project
+    from goldmatrix.report.golden import show_locks
 
-    raise typer.Exit(show_shelf(shelf.survey(Project(request), request), as_json=request.json))
+    raise typer.Exit(show_locks(list_locks(Project(options), options), as_json=options.json))
 
 
 @app.command("diff")
 @taking(REVISIONS, LOCKS, KEYWORD, PLACES, JSON)
-def diff(request: Request) -> None:
+def diff_(options: DiffOptions) -> None:
     """Say by how much the goldens moved between two git revisions, and why."""
-    from goldmatrix.report import show_revisions
-    from goldmatrix.workflow.golden import revisions
-    from goldmatrix.workflow.project import Project
+    from goldmatrix.goldens.diff import diff
+    from goldmatrix.project.project import Project
+    from goldmatrix.report.golden_diff import show_revisions
 
-    found = revisions.diff(Project(request, writing=True), request)
-    raise typer.Exit(show_revisions(found, as_json=request.json))
+    found = diff(Project(options, writing=True), options)
+    raise typer.Exit(show_revisions(found, as_json=options.json))
 
 
 @app.command("verify")
 @taking(LOCKS, PLACES)
-def verify(request: Request) -> None:
+def verify_(options: LockOptions) -> None:
     """Download every pinned pack, and check all its tensors."""
-    from goldmatrix.report import show_audit
-    from goldmatrix.workflow.golden import shelf
-    from goldmatrix.workflow.project import Project
+    from goldmatrix.goldens.listing import chosen_locks
+    from goldmatrix.goldens.verify import verify
+    from goldmatrix.project.project import Project
+    from goldmatrix.report.golden import show_verification
 
-    project = Project(request)
-    raise typer.Exit(show_audit(shelf.audit(shelf.chosen_locks(project.golden, request), project.archive)))
+    project = Project(options)
+    raise typer.Exit(show_verification(verify(chosen_locks(project.golden, options), project.archive)))
 
 
 @app.command("export")
 @taking(BUNDLE, LOCKS, PLACES)
-def export(request: Request) -> None:
+def export(options: BundleOptions) -> None:
     """Write the locks, their packs and the policy to a bundle that needs no network."""
-    from goldmatrix.report import show, wording
-    from goldmatrix.workflow.golden import transfer
-    from goldmatrix.workflow.project import Project
+    from goldmatrix.core.console import show
+    from goldmatrix.core.sentences import counted
+    from goldmatrix.goldens import bundles
+    from goldmatrix.project.project import Project
+    from goldmatrix.report import wording
 
-    files = transfer.export(Project(request), request)
+    files = bundles.export_bundle(Project(options), options)
     locks, packs = (sum(name.endswith(suffix) for name in files) for suffix in (".lock", ".safetensors"))
     size = wording.size(sum(path.stat().st_size for path in files.values()))
-    show(f"{request.bundle}: {wording.counted(locks, 'lock')} and {wording.counted(packs, 'pack')}, {size}")
+    show(f"{options.bundle}: {counted(locks, 'lock')} and {counted(packs, 'pack')}, {size}")
 
 
 @app.command("import")
 @taking(BUNDLE, LOCKS, PLACES, REPLACING)
-def bring_in(request: Request) -> None:
+def import_(options: BundleOptions) -> None:
     """Add a bundle's locks to the golden folder, and its packs to the store."""
-    from goldmatrix.report import show_imported
-    from goldmatrix.workflow.golden import transfer
-    from goldmatrix.workflow.project import Project
+    from goldmatrix.goldens import bundles
+    from goldmatrix.project.project import Project
+    from goldmatrix.report.golden import show_imported
 
-    project = Project(request, writing=True)
-    raise typer.Exit(show_imported(transfer.bring_in(project, request), str(project.archive.store)))
+    project = Project(options, writing=True)
+    raise typer.Exit(show_imported(bundles.import_bundle(project, options), str(project.archive.store)))
 
 
 @app.command("gc")
-@taking(PLACES, SWEEPING, JSON)
-def collect_garbage(request: Request) -> None:
+@taking(PLACES, DELETING, JSON)
+def gc(options: GcOptions) -> None:
     """Find the packs that this repository alone once pinned. It deletes nothing without --delete."""
-    from goldmatrix.report import show_sweep
-    from goldmatrix.workflow.golden.sweep import sweep
-    from goldmatrix.workflow.project import Project
+    from goldmatrix.goldens.gc import collect_garbage
+    from goldmatrix.project.project import Project
+    from goldmatrix.report.golden import show_pack_usage
 
-    raise typer.Exit(show_sweep(sweep(Project(request, writing=True), request), as_json=request.json))
+    raise typer.Exit(
+        show_pack_usage(collect_garbage(Project(options, writing=True), options), as_json=options.json)
+    )

@@ -3,7 +3,7 @@
 import typer
 
 from goldmatrix.cli.options import BUILDING, ENGINE, JSON, MATRIX, MODE, STACKS, taking
-from goldmatrix.workflow.request import Request
+from goldmatrix.project.options import ImageOptions
 
 app = typer.Typer(no_args_is_help=True, help="Build, pull, push or list the images of the selected cells.")
 _COMMON = (MODE, STACKS, ENGINE, MATRIX, JSON)
@@ -11,36 +11,38 @@ _COMMON = (MODE, STACKS, ENGINE, MATRIX, JSON)
 
 @app.command("build")
 @taking(*_COMMON, BUILDING)
-def build(request: Request) -> None:
+def build(options: ImageOptions) -> None:
     """Get each image that this machine lacks: from the registry, or else by building it."""
-    _carry_out("build", request)
+    _carry_out("build", options)
 
 
 @app.command("pull")
 @taking(*_COMMON)
-def pull(request: Request) -> None:
+def pull(options: ImageOptions) -> None:
     """Pull each image, even if this machine has one of that name."""
-    _carry_out("pull", request)
+    _carry_out("pull", options)
 
 
 @app.command("push")
 @taking(*_COMMON)
-def push(request: Request) -> None:
+def push(options: ImageOptions) -> None:
     """Push each built image to images.registry."""
-    _carry_out("push", request)
+    _carry_out("push", options)
 
 
 @app.command("list")
 @taking(*_COMMON)
-def survey(request: Request) -> None:
+def list_images(options: ImageOptions) -> None:
     """Name each image and its cells, and say whether this machine has it."""
-    _carry_out("list", request)
+    _carry_out("list", options)
 
 
-def _carry_out(command: str, request: Request) -> None:
-    from goldmatrix.report import show_images
-    from goldmatrix.workflow import images
-    from goldmatrix.workflow.project import Project
+def _carry_out(command: str, options: ImageOptions) -> None:
+    from goldmatrix.project import images
+    from goldmatrix.project.project import Project
+    from goldmatrix.report.images import show_images
 
-    act = {"build": images.build, "pull": images.pull, "push": images.push, "list": images.survey}[command]
-    raise typer.Exit(show_images(act(Project(request), request), as_json=request.json))
+    act = {"build": images.build, "pull": images.pull, "push": images.push, "list": images.list_images}[
+        command
+    ]
+    raise typer.Exit(show_images(act(Project(options), options), as_json=options.json))

@@ -1,5 +1,6 @@
-"""Each option is declared once. A command names the groups that it takes, and gets a Request."""
+"""Each option is declared once. A command names the groups that it takes, and gets an object of its class."""
 
+import dataclasses
 import inspect
 import math
 import os
@@ -9,8 +10,8 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from goldmatrix.cell import MOST_SHARDS, MOST_THREADS
-from goldmatrix.workflow.request import Request, listed
+from goldmatrix.core.cell import MOST_SHARDS, MOST_THREADS
+from goldmatrix.core.options import listed
 
 Group = Mapping[str, Any]
 
@@ -148,7 +149,7 @@ REVISIONS = {
 }
 BUNDLE = {"bundle": Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder, or a .tar file.")]}
 REPLACING = {"replace": _flag("--replace", "Where the bundle has other tensors for a case, take them.")}
-SWEEPING = {
+DELETING = {
     "grace": _one(
         float,
         "--grace",
@@ -165,15 +166,20 @@ SWEEPING = {
 JSON = {"json": _flag("--json", "Print JSON.")}
 
 
-def taking(*groups: Group) -> Callable[[Callable[[Request], None]], Callable[..., None]]:
+def taking(*groups: Group) -> Callable[[Callable[[Any], None]], Callable[..., None]]:
+    """Makes a typer command of a function whose one parameter, ``options``, is annotated with its class."""
     options = {name: annotation for group in groups for name, annotation in group.items()}
 
-    def wrap(function: Callable[[Request], None]) -> Callable[..., None]:
+    def wrap(function: Callable[[Any], None]) -> Callable[..., None]:
+        kind = function.__annotations__["options"]
+        if unknown := options.keys() - {field.name for field in dataclasses.fields(kind)}:
+            raise TypeError(f"{kind.__name__} has no field for {sorted(unknown)}")
+
         def command(**given: Any) -> None:
             fields = {n: _checked(n, value, options[n]) for n, value in given.items() if value is not None}
             if "pass_env" in fields:
                 fields["pass_env"] = _variable_names(fields["pass_env"], must_be_set="module" not in fields)
-            function(Request(**fields))
+            function(kind(**fields))
 
         parameters = [
             inspect.Parameter(
@@ -205,7 +211,7 @@ def _checked(name: str, given: Any, annotation: Any) -> Any:
 
 
 def _variable_names(given: list[str], *, must_be_set: bool) -> list[str]:
-    """A module may set one. A wrong one is not shown, since it may be the secret in place of its name."""
+    """A module may set a variable later. A wrong name is not shown, since it may be the secret itself."""
     names = listed(given)
     if not all(name in os.environ or (name.isidentifier() and not must_be_set) for name in names):
         raise typer.BadParameter(

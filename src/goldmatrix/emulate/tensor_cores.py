@@ -12,7 +12,7 @@ import numpy as np
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from goldmatrix.tensors import Array
+    from goldmatrix.portable.tensors import Array
 
 
 class _Core(NamedTuple):

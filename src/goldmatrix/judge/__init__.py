@@ -1,12 +1,12 @@
-"""Evidence in, a verdict out. Nothing here reads or writes a file."""
+"""Gives a case its verdict, from evidence that the caller has loaded. It reads and writes no file."""
 
 from goldmatrix.judge.cell_issues import CellIssues
 from goldmatrix.judge.envelopes import envelope_among, growth, is_complete
-from goldmatrix.judge.evidence import Ending, Evidence, Expected, ExpectedGolden, Look, Setting
-from goldmatrix.judge.known import KnownIssue, KnownIssues
+from goldmatrix.judge.evidence import Ending, Evidence, Expected, ExpectedGolden, Setting
+from goldmatrix.judge.known_issues import KnownIssue, KnownIssues
 from goldmatrix.judge.outputs import Judge
 from goldmatrix.judge.policy import Override, Policy
-from goldmatrix.judge.verdicts import envelope_of, second_look_reach, verdict, verdict_of_odd_node
+from goldmatrix.judge.verdicts import envelope_of, replay_reach, verdict, verdict_of_odd_node
 
 __all__ = [
     "CellIssues",
@@ -17,7 +17,6 @@ __all__ = [
     "Judge",
     "KnownIssue",
     "KnownIssues",
-    "Look",
     "Override",
     "Policy",
     "Setting",
@@ -25,7 +24,7 @@ __all__ = [
     "envelope_of",
     "growth",
     "is_complete",
-    "second_look_reach",
+    "replay_reach",
     "verdict",
     "verdict_of_odd_node",
 ]

@@ -1,11 +1,11 @@
-"""The error that all elements of an output have in common. Rounding has no common sign."""
+"""The error that all elements of an output have in common. Rounding errors have no common sign."""
 
 import math
 
 import numpy as np
 
 from goldmatrix.judge.tolerance import CHUNK, Fixed
-from goldmatrix.tensors import Tensor
+from goldmatrix.portable.tensors import Tensor
 
 _STANDARD_ERRORS = 5
 # Where an output is ill-conditioned, its elements may share this many times their rough spread.
@@ -21,7 +21,7 @@ def bias_margin(actual: Tensor, expected: Tensor, tolerance: Fixed) -> float:
         found, wanted = actual.values(start, start + CHUNK), expected.values(start, start + CHUNK)
         with np.errstate(all="ignore"):
             ordinary = np.isfinite(found) & (np.abs(wanted) <= tolerance.scale * 2.0**20)  # not a mask's -1e9
-            limits = tolerance.limits(np.where(ordinary, wanted, 0.0), start)[ordinary]
+            limits = tolerance.limits(np.where(ordinary, np.abs(wanted), 0.0), start)[ordinary]
             errors = (found - wanted)[ordinary] / limits
             shapes = np.stack([wanted[ordinary] / limits, tolerance.scale / limits])
         along += shapes @ errors

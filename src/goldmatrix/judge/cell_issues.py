@@ -4,10 +4,10 @@ import datetime
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from goldmatrix.judge.known import KnownIssue
+from goldmatrix.core.results import CaseResult
+from goldmatrix.judge.known_issues import KnownIssue
 from goldmatrix.judge.patterns import matches, matches_case
-from goldmatrix.protocol import suite_of
-from goldmatrix.results import CaseResult
+from goldmatrix.portable.protocol import suite_of
 
 # One pattern may match a family, such as ops::attention_*, but not the better part of a suite.
 _MOST_FUNCTIONS = 10

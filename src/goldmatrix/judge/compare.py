@@ -1,17 +1,17 @@
-"""Sets one output against what is expected of it, a chunk at a time."""
+"""Compares one output with its expected values, a chunk at a time, so that memory stays small."""
 
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from goldmatrix.core.results import Against, Comparison, Element
 from goldmatrix.judge.bias import bias_margin
-from goldmatrix.judge.tolerance import CHUNK, QUICK_RANGE, Fixed, Rms, Tolerance
-from goldmatrix.results import Against, Comparison, Element
-from goldmatrix.tensors import FLOATS, Tensor
+from goldmatrix.judge.tolerance import CHUNK, Fixed, Rms, Tolerance
+from goldmatrix.portable.limits import SQUARABLE, absolute_errors
+from goldmatrix.portable.tensors import FLOATS, Tensor
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Array
+    from goldmatrix.portable.tensors import Array
 
 
 def mismatch(name: str, actual: Tensor, expected: Tensor, against: Against) -> Comparison | None:
@@ -40,7 +40,7 @@ def chunk_at(start: int, actual: Tensor, expected: Tensor, tolerance: Tolerance)
     with np.errstate(all="ignore"):
         size = np.abs(np.where(np.isfinite(wanted), wanted, 0).astype(np.float64))
         limits = tolerance.limits(size, start)
-        errors = _errors(found, wanted, actual.dtype)
+        errors = absolute_errors(found, wanted, actual.dtype)
         margins = np.where((errors == 0) | ~np.isfinite(limits), 0.0, errors / limits)
     return Chunk(start, found, wanted, size, limits, margins)
 
@@ -50,7 +50,7 @@ class _Tally:
         # A leverage is the margin that an error of 100% would have.
         self.margins, self.sizes, self.limits, self.leverages = Rms(), Rms(), Rms(), Rms()
         self.largest_margin = self.largest_leverage = 0.0
-        # An unchecked element is an index that differs where only a second look could tell a near tie.
+        # An unchecked element is an index that differs where only a branch replay could tell a near tie.
         self.past = self.unbounded = self.unchecked = self.misplaced = self.worst_start = 0
 
     def add(self, chunk: Chunk) -> None:
@@ -69,16 +69,16 @@ class _Tally:
         self._note(start, int(past.sum()), float(margins.max()), float(leverages.max(initial=0)))
 
     def add_quickly(self, start: int, actual: Tensor, expected: Tensor, tolerance: Tolerance) -> bool:
-        """Without widening, copying or minding special values. False if the chunk has any."""
+        """In the tensors' own dtype. It adds nothing, and is False, if the chunk has extreme values."""
         found, wanted = actual.narrow(start, start + CHUNK), expected.narrow(start, start + CHUNK)
         margins = found - wanted
         size = np.abs(wanted, dtype=margins.dtype)
-        limits = tolerance.quick_limits(size, start)
+        limits = tolerance.limits(size, start)
         squares = [float(size @ size), float(limits @ limits)]
         np.abs(np.divide(margins, limits, out=margins), out=margins)
         leverages = np.divide(size, limits, out=size)
         squares += [float(margins @ margins), float(leverages @ leverages)]
-        if not (limits.min() >= QUICK_RANGE[0] and sum(squares) <= QUICK_RANGE[1] ** 2):
+        if not (limits.min() >= SQUARABLE[0] and sum(squares) <= SQUARABLE[1] ** 2):
             return False
         for rms, total in zip((self.sizes, self.limits, self.margins, self.leverages), squares, strict=True):
             rms.add_ordinary(len(size), total)
@@ -99,13 +99,13 @@ def compare(
 ) -> Comparison:
     """``weakest`` is the share of the output's RMS that its RMS limit may reach and still prove something."""
     tally, chunk = _Tally(), None
-    may_hurry = actual.data.size > CHUNK and {actual.dtype, expected.dtype} <= FLOATS.keys()
-    if may_hurry:
+    is_large = actual.data.size > CHUNK and {actual.dtype, expected.dtype} <= FLOATS.keys()
+    if is_large:
         # Once it has freed a block this large, glibc reuses each chunk's memory: four times as fast.
         np.empty(16 << 20, np.uint8)
     with np.errstate(all="ignore"):
         for start in range(0, actual.data.size, CHUNK):
-            if not (may_hurry and tally.add_quickly(start, actual, expected, tolerance)):
+            if not (is_large and tally.add_quickly(start, actual, expected, tolerance)):
                 tally.add(chunk := chunk_at(start, actual, expected, tolerance))
 
     result = Comparison(
@@ -141,22 +141,3 @@ def _negligible(dtype: str) -> float:
     if dtype not in FLOATS:
         return 0.0
     return FLOATS[dtype].smallest_normal * (32 * FLOATS[dtype].roundoff if dtype == "float16" else 2)
-
-
-def _errors(found: "Array", wanted: "Array", dtype: str) -> "Array":
-    """Absolute errors: zero where NaN or infinity is in its right place, infinite where it is not."""
-    if dtype not in FLOATS:
-        # Integers past 2^53 can differ and still be equal as floats.
-        distance = np.abs(found.astype(np.float64) - wanted.astype(np.float64))
-        distance = np.where(np.isnan(distance), np.inf, np.maximum(distance, np.finfo(float).tiny))
-        return np.where(found == wanted, 0.0, np.maximum(distance, wanted.dtype.kind != "f"))
-    errors: Array = np.abs(found - wanted)
-    odd = ~np.isfinite(errors)
-    if odd.any():
-        found, wanted = found[odd], wanted[odd].astype(np.float64)
-        # An infinity stands for every value that overflows the dtype.
-        overflow = FLOATS[dtype].largest * (1 + FLOATS[dtype].roundoff / 2)
-        short_of_overflow = np.maximum(overflow - np.sign(found) * wanted, 0)
-        distance = np.where(np.isinf(found) & np.isfinite(wanted), short_of_overflow, math.inf)
-        errors[odd] = np.where((found == wanted) | (np.isnan(found) & np.isnan(wanted)), 0.0, distance)
-    return errors

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from goldmatrix.core.results import HISTOGRAM_EDGES, Comparison, Difference
 from goldmatrix.judge.compare import chunk_at
 from goldmatrix.judge.tolerance import CHUNK, Rms, Tolerance, rms_of
-from goldmatrix.results import HISTOGRAM_EDGES, Comparison, Difference
-from goldmatrix.tensors import FLOATS, Tensor
+from goldmatrix.portable.tensors import FLOATS, Tensor
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Array
+    from goldmatrix.portable.tensors import Array
 
 # A scale or an offset must account for this share of the squared error.
 _EXPLAINED = 0.8

@@ -8,13 +8,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from goldmatrix.cell import Target
+from goldmatrix.core.cell import Target
+from goldmatrix.core.results import Produced
 from goldmatrix.judge.cell_issues import CellIssues
 from goldmatrix.judge.policy import Policy
-from goldmatrix.results import Produced
+from goldmatrix.portable.envelope import Envelope, Replay
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Tensors
+    from goldmatrix.portable.tensors import Tensors
 
 Stack = Mapping[str, str]
 
@@ -32,7 +33,7 @@ class Setting:
 
 @dataclass(frozen=True, kw_only=True)
 class Expected:
-    """A golden or a reference, and what gave it."""
+    """A golden or a reference, with the digests of the inputs and the code that gave it."""
 
     tensors: "Tensors"
     digest: str = ""
@@ -65,13 +66,6 @@ class Ending(NamedTuple):
     message: str = ""
 
 
-class Look(NamedTuple):
-    """A second look."""
-
-    replay: "Tensors"  # how far the accepted flips move each output
-    rerun: "Tensors | None" = None  # the outputs of the run that made them, if its bits were others
-
-
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
     setting: Setting
@@ -80,14 +74,16 @@ class Evidence:
     outputs: "Tensors" = field(default_factory=dict)
     golden: ExpectedGolden | None = None
     stored: Expected | None = None  # the reference in the lock
-    stored_envelopes: Mapping[str, "Tensors"] = field(default_factory=dict)
+    stored_envelopes: Mapping[str, Envelope] = field(default_factory=dict)
     computed: Expected | None = None  # the reference that this run computed, from today's code
-    computed_envelopes: Mapping[str, "Tensors"] = field(default_factory=dict)
-    look: Look | None = None
+    computed_envelopes: Mapping[str, Envelope] = field(default_factory=dict)
+    replay: Replay | None = None
+    # The replay's decisions were recorded in a second run. These are its outputs, if they have other bits.
+    rerun_outputs: "Tensors | None" = None
 
     @property
     def is_settled(self) -> bool:
-        """Known bits need no comparison, unless the reference that they once passed may have changed."""
+        """True if the outputs have the golden's bits, and the reference that those passed is unchanged."""
         run, golden = self.run, self.golden
         if not (isinstance(run, Produced) and golden and golden.knows(run)):
             return False

@@ -1,20 +1,21 @@
-"""Sets all the outputs of one case against one expectation, each under its own tolerance."""
+"""Compares all the outputs of one case with a golden or a reference, each under its own tolerance."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from goldmatrix.cell import Target
+from goldmatrix.core.cell import Target
+from goldmatrix.core.results import Against, Comparison, Difference
 from goldmatrix.judge.compare import compare, mismatch
 from goldmatrix.judge.difference import difference
 from goldmatrix.judge.policy import Policy, Rule
 from goldmatrix.judge.tolerance import Derived, Fixed, Tolerance, rms_of
-from goldmatrix.results import Against, Comparison, Difference
-from goldmatrix.tensors import FLOATS, Tensor
+from goldmatrix.portable.envelope import Envelope
+from goldmatrix.portable.tensors import FLOATS, Tensor
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Tensors
+    from goldmatrix.portable.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Judge:
     target: Target
     case_id: str
     dtype: str
-    envelope: "Tensors"  # empty if there is none
+    envelope: Envelope  # empty if there is none
+    shifts: "Tensors" = field(default_factory=dict)  # from a branch replay
 
     def compare(self, outputs: "Tensors", expected: "Tensors", against: Against) -> list[Comparison]:
         comparisons = [
@@ -45,8 +47,8 @@ class Judge:
                 ]
                 comparisons.append(next((c for c in each if c.fault), each[0]))
         for c in comparisons:
-            # Its elements may then be others than those of the same index, so a difference shows nothing.
-            if c.fault in ("values", "shape") and f"reshaped/{c.output}" in self.envelope:
+            # Where rounding can change the shape, elements of the same index need not belong together.
+            if c.fault in ("values", "shape") and c.output in self.envelope.reshaped:
                 c.fault, c.is_unchecked = None, True
         return sorted(comparisons, key=lambda comparison: comparison.output)
 
@@ -66,8 +68,9 @@ class Judge:
         return difference(actual, wanted, comparison, used)
 
     def _expected(self, name: str, recorded: Tensor) -> Tensor:
-        """A second look moves the reference by what the run's own decisions do to it."""
-        if (shift := self._part(f"shift/{name}", recorded)) is None:
+        """After a branch replay: the reference as it would be with the run's own decisions."""
+        shift = self.shifts.get(name)
+        if shift is None or shift.data.shape != recorded.data.shape:
             return recorded
         return Tensor.from_values((recorded.values() + shift.values()).reshape(shift.data.shape), shift.dtype)
 
@@ -78,25 +81,22 @@ class Judge:
         if rule := self.policy.override_for(self.target, self.case_id, name, actual.dtype):
             yield Fixed(rule, actual.dtype, rms_of(expected, actual.dtype) if rule.rms else 0.0, "override")
             return
-        spread = math.sqrt(2) if against == "golden" else 1.0
-        sigma, moved = (self._part(f"{part}/{name}", actual) for part in ("sigma", "moved"))
-        if sigma:
-            freedom = float(self.envelope[f"freedom/{name}"].data)
-            yield Derived(sigma, freedom, actual.dtype, self.dtype, self.policy.limits, spread)
+        widening = math.sqrt(2) if against == "golden" else 1.0
+        spread, rough = self.envelope.spreads.get(name), self.envelope.rough.get(name)
+        if spread and spread.sigma.data.shape != actual.data.shape:
+            spread = None
+        moved = rough.moved if rough and rough.moved.data.shape == actual.data.shape else None
+        if spread:
+            yield Derived(spread, actual.dtype, self.dtype, self.policy.limits, widening)
         elif actual.dtype not in FLOATS:
             yield Fixed(Rule(), actual.dtype, 0.0, "exact")
-        if actual.dtype in FLOATS and (moved or not sigma):
-            bits = self.envelope.get(f"bits/{name}")
-            has_products = bits is None or int(bits.data) < FLOATS["float32"].bits
+        if actual.dtype in FLOATS and (moved or not spread):
+            has_products = rough is None or rough.bits is None or rough.bits < FLOATS["float32"].bits
             rule, bias = self.policy.fixed_for(
                 self.target, self.dtype, actual.dtype, has_products=has_products
             )
-            scale, factor = rms_of(expected, actual.dtype), self.policy.limits.element * spread
+            scale, factor = rms_of(expected, actual.dtype), self.policy.limits.element * widening
             yield Fixed(rule, actual.dtype, scale, "fixed", moved=moved, moved_factor=factor, bias=bias)
-
-    def _part(self, key: str, actual: Tensor) -> Tensor | None:
-        found = self.envelope.get(key)
-        return found if found and found.data.shape == actual.data.shape else None
 
 
 def sensitivity_of(comparisons: Sequence[Comparison]) -> float | None:

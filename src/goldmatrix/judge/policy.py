@@ -5,11 +5,12 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, model_validator
 
-from goldmatrix.cell import EFFECTIVE_PRECISIONS, Target
+from goldmatrix.core.cell import EFFECTIVE_PRECISIONS, Target
+from goldmatrix.core.yamlfile import Many, Section, Words, format_up_to, one_of
 from goldmatrix.judge.patterns import matches, matches_case
-from goldmatrix.protocol import Arithmetic
-from goldmatrix.tensors import DTYPES, FLOATS
-from goldmatrix.yamlfile import Many, Section, Words, format_up_to, one_of
+from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.limits import ELEMENT_SIGMAS, RMS_SIGMAS
+from goldmatrix.portable.tensors import DTYPES, FLOATS
 
 
 def _architecture(text: str) -> str:
@@ -69,8 +70,8 @@ class Override(Rule, _ForTargets):
 
 
 class Limits(Section):
-    element: Annotated[float, Field(gt=0)] = 10
-    rms: Annotated[float, Field(gt=0)] = 3
+    element: Annotated[float, Field(gt=0)] = ELEMENT_SIGMAS
+    rms: Annotated[float, Field(gt=0)] = RMS_SIGMAS
     inconclusive: Annotated[float, Field(gt=0)] = 0.25
 
 

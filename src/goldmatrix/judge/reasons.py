@@ -1,12 +1,12 @@
 """The sentences that go with a verdict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from goldmatrix.cell import Target
+from goldmatrix.core.cell import Target
+from goldmatrix.core.results import Comparison, Produced
+from goldmatrix.core.sentences import MOST_OUTPUTS, counted, some
 from goldmatrix.judge.evidence import Evidence
-from goldmatrix.results import Comparison, Produced
-from goldmatrix.sentences import MOST_OUTPUTS, counted, some
 
 INPUTS_WITHOUT_EDIT = (
     "Its source is the same. If t.tensor or keep_weights got values that torch computed, "
@@ -21,6 +21,15 @@ SAME_KERNELS = (
 OWN_FORMULA = (
     "No reference was stored, so the stack under test computed the formula in reference= on its CPU."
 )
+SAME_STACK = (
+    "The golden was recorded with the same hardware, PyTorch and libraries, so the likely cause is a change "
+    "in code or data that the case imports. If that was on purpose, run update-golden with --new-reference."
+)
+FIXED_TOLERANCE = (
+    "There is no measurement of how far rounding moves this case's outputs, "
+    "so the fixed rule in tolerances.yaml was used."
+)
+HOW_TO_ALLOW = 'call t.allow("empty") or t.allow("nonfinite") in the case'
 
 
 def agreement(comparisons: Sequence[Comparison]) -> str:
@@ -29,9 +38,14 @@ def agreement(comparisons: Sequence[Comparison]) -> str:
     return f"agrees with the {evidence}; the largest error is {worst:.0%} of its limit"
 
 
-def vagueness(comparisons: Sequence[Comparison]) -> str:
+def vagueness(comparisons: Sequence[Comparison], dtype: str) -> str:
     names = some([comparison.output for comparison in comparisons if comparison.inconclusive], MOST_OUTPUTS)
-    return f"{names}: within the limit, but rounding at this precision is so large that this proves little"
+    wider = "run the case in float32, " if dtype in ("float16", "bfloat16") else ""
+    return (
+        f"{names}: within the limit, but rounding at this precision is so large that this proves little. "
+        f"For a sharper test, {wider}return the values from before a step that cancels, "
+        "or use fewer layers or steps. 'goldmatrix explain' names the layers that lose the most precision"
+    )
 
 
 def no_limit(names: Sequence[str]) -> str:
@@ -50,7 +64,7 @@ def outdated(evidence: Evidence, run: Produced) -> str:
 def blank(names: Sequence[str]) -> str:
     return (
         f"{some(names, MOST_OUTPUTS)}: empty, or nothing but NaN and infinity, so no value was compared. "
-        'If that is meant, call t.allow("empty") or t.allow("nonfinite") in the case'
+        f"If that is meant, {HOW_TO_ALLOW}"
     )
 
 
@@ -75,6 +89,18 @@ def may_be_the_wrong_side(release: str, what: str) -> str:
         f"The older torch {release} recorded the {what}, and no independent reference checked it, "
         f"so the {what} may be the wrong side. A formula in reference= would tell."
     )
+
+
+def unlike_ways(run: Produced, comparisons: Sequence[Comparison]) -> Iterator[str]:
+    """A sentence for each call of t.alike whose first way is right, while another way is wrong."""
+    wrong = {part for c in comparisons if c.fault for part in c.output.split(".")}
+    for first, *others in dict.fromkeys(map(tuple, run.ways)):
+        if not (unlike := [repr(way) for way in others if way in wrong]):
+            continue
+        if first in wrong:
+            yield f"t.alike: {first!r} and {some(unlike)} are all wrong, so they may share the fault."
+        else:
+            yield f"t.alike: {some(unlike)} should give the same values as {first!r}, which is right."
 
 
 def lost_to_tf32(under_tf32: Sequence[Comparison], in_float32: Sequence[Comparison], precision: str) -> str:

@@ -1,4 +1,4 @@
-"""The limit of each element of one output."""
+"""The limit of each element of one output: derived from an envelope, or fixed by a rule."""
 
 import math
 from collections.abc import Iterator
@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import numpy as np
 
 from goldmatrix.judge.policy import Limits, Rule
-from goldmatrix.protocol import rms_share
-from goldmatrix.tensors import FLOATS, FloatFormat, Tensor
+from goldmatrix.portable.envelope import Spread
+from goldmatrix.portable.limits import SQUARABLE, derived_limits, rms_share
+from goldmatrix.portable.tensors import FLOATS, Tensor
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Array
+    from goldmatrix.portable.tensors import Array
 
 CHUNK = 1 << 16
-QUICK_RANGE = (1e-15, 1e15)  # their squares are ordinary float32 numbers
 
 
 class Tolerance(Protocol):
@@ -28,66 +28,49 @@ class Tolerance(Protocol):
 
     @property
     def sigma_share(self) -> float:
-        """The standard deviation of honest rounding, as a share of the limit; zero if unknown."""
+        """The standard deviation of rounding, as a share of the limit; zero if unknown."""
 
     @property
     def working_dtype(self) -> str:
         """The dtype whose rounding and underflow the limits allow for."""
 
-    def limits(self, expected: "Array", start: int) -> "Array":
-        """For the flat slice of the output that begins at ``start``. ``expected`` is finite."""
-
-    def quick_limits(self, size: "Array", start: int) -> "Array":
-        """The same for floats, in the dtype of ``size``. Right only where they lie within QUICK_RANGE."""
+    def limits(self, size: "Array", start: int) -> "Array":
+        """For the flat slice that begins at ``start``. ``size`` holds the expected magnitudes."""
 
 
 @dataclass(frozen=True)
 class Derived:
     """From an envelope."""
 
-    sigma: Tensor
-    freedom: float
+    spread: Spread
     dtype: str
     case_dtype: str
     factors: Limits
-    spread: float  # two honest results lie further apart than one lies from the truth
+    widening: float  # two correct results lie further apart than one lies from the reference
 
     @property
     def name(self) -> Literal["derived", "exact"]:
-        return "derived" if self.dtype in FLOATS or self.sigma.data.any() else "exact"
+        return "derived" if self.dtype in FLOATS or self.spread.sigma.data.any() else "exact"
 
     @property
     def rms_share(self) -> float:
-        return rms_share(self.factors.rms / self.factors.element, self.freedom)
+        return rms_share(self.spread.freedom, self.factors.rms / self.factors.element)
 
     @property
     def sigma_share(self) -> float:
-        return 1 / (self.factors.element * self.spread)
+        return 1 / (self.factors.element * self.widening)
 
     @property
     def working_dtype(self) -> str:
-        # The case's, or a result that is wrongly narrow would excuse itself. Casts are in sigma.
+        # The case's dtype, so that a result in too narrow a dtype gets no wider limit. Sigma covers casts.
         return self.case_dtype if {self.case_dtype, self.dtype} <= FLOATS.keys() else self.dtype
 
-    def limits(self, expected: "Array", start: int) -> "Array":
-        sigma = self.sigma.values(start, start + len(expected))
-        if self.dtype not in FLOATS:
-            return sigma * (self.factors.element * self.spread)
-        dtype = self.working_dtype
-        form = FLOATS[dtype]
-        last_rounding = form.roundoff / 2 * np.maximum(np.abs(expected), form.smallest_normal)
-        limits: Array = np.hypot(sigma, last_rounding) * (self.factors.element * self.spread)
-        # Hardware may flush subnormals to zero, but not those of float16.
-        return limits if dtype == "float16" else limits + form.smallest_normal / self.rms_share
-
-    def quick_limits(self, size: "Array", start: int) -> "Array":
-        form = FLOATS[self.working_dtype]
-        limits: Array = _normal(size, form) * (form.roundoff / 2)
-        limits *= limits
-        limits += np.square(self.sigma.narrow(start, start + len(size)), dtype=size.dtype)
-        np.sqrt(limits, out=limits)
-        limits *= self.factors.element * self.spread
-        return limits
+    def limits(self, size: "Array", start: int) -> "Array":
+        sigma, sigmas = (
+            self.spread.sigma.narrow(start, start + len(size)),
+            self.factors.element * self.widening,
+        )
+        return derived_limits(sigma, size, self.working_dtype, sigmas, self.rms_share)
 
 
 @dataclass(frozen=True)
@@ -106,32 +89,26 @@ class Fixed:
     def working_dtype(self) -> str:
         return self.dtype
 
-    def limits(self, expected: "Array", start: int) -> "Array":
-        size = np.abs(expected)
-        limits: Array = self.rule.rtol * size + (self.rule.atol + self.rule.rms * self.scale)
+    def limits(self, size: "Array", start: int) -> "Array":
+        limits: Array = size * self.rule.rtol
+        limits += self.rule.atol + self.rule.rms * self.scale
         if self.dtype not in FLOATS:
             return limits + self.rule.ulp
         form = FLOATS[self.dtype]
-        last_place = np.ldexp(1.0, np.frexp(np.maximum(size, form.smallest_normal))[1] - form.bits)
+        last_places = _power_of_two_below(np.maximum(size, form.smallest_normal))
         # A float64 reference lies up to half a place from the best answer that the dtype can give.
-        limits += (self.rule.ulp + 0.5) * last_place
-        if self.moved is not None:
-            limits += self.moved_factor * self.moved.values(start, start + len(expected))
-        return limits
-
-    def quick_limits(self, size: "Array", start: int) -> "Array":
-        form, exponent = FLOATS[self.dtype], np.array(np.inf, size.dtype).view(f"i{size.itemsize}")
-        limits: Array = (_normal(size, form).view(exponent.dtype) & exponent).view(size.dtype)
-        limits *= (self.rule.ulp + 0.5) * 2 * form.roundoff
-        limits += size * self.rule.rtol
-        limits += self.rule.atol + self.rule.rms * self.scale
+        last_places *= (self.rule.ulp + 0.5) * 2 * form.roundoff
+        limits += last_places
         if self.moved is not None:
             limits += self.moved_factor * self.moved.narrow(start, start + len(size))
         return limits
 
 
-def _normal(size: "Array", form: FloatFormat) -> "Array":
-    return np.maximum(size, form.smallest_normal) if form.smallest_normal > QUICK_RANGE[0] else size
+def _power_of_two_below(size: "Array") -> "Array":
+    """In place, by keeping only the bits of the exponent, which are those that are set in infinity."""
+    bits = size.view(f"i{size.itemsize}")
+    bits &= np.array(np.inf, size.dtype).view(bits.dtype)
+    return size
 
 
 class Rms:
@@ -187,4 +164,4 @@ def _plain_rms(tensor: Tensor, dtype: str) -> float:
         if not (squares <= largest**2 or float(np.abs(values).max()) <= largest):
             return 0.0
         rms.add_ordinary(len(values), squares)
-    return rms.value if rms.value > QUICK_RANGE[0] else 0.0
+    return rms.value if rms.value > SQUARABLE[0] else 0.0

@@ -4,24 +4,25 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from goldmatrix import sentences
-from goldmatrix.cell import changes, numbers
+from goldmatrix.core import sentences
+from goldmatrix.core.cell import changes, numbers
+from goldmatrix.core.results import Against, CaseResult, Comparison, Produced, Verdict
 from goldmatrix.judge import envelopes, reasons
 from goldmatrix.judge.cell_issues import Failure
 from goldmatrix.judge.evidence import Ending, Evidence, Expected, Stack
 from goldmatrix.judge.outputs import Judge, sensitivity_of
-from goldmatrix.protocol import INVARIANTS_OUTPUT, Arithmetic
-from goldmatrix.results import Against, CaseResult, Comparison, Produced, Verdict
-from goldmatrix.tensors import Tensor
+from goldmatrix.portable.envelope import Arithmetic, Envelope
+from goldmatrix.portable.protocol import INVARIANTS_OUTPUT
+from goldmatrix.portable.tensors import Tensor
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Tensors
+    from goldmatrix.portable.tensors import Tensors
 
 _MOST_DESCRIBED = 3
 
 
 class _Check(NamedTuple):
-    """The outputs, set against one golden or reference."""
+    """The comparison of the outputs with one golden or reference."""
 
     against: Against
     expected: Expected
@@ -69,10 +70,10 @@ def verdict_of_odd_node(alone: CaseResult, node: str, peers: Sequence[str], runs
     return alone.model_copy(update=changed)
 
 
-def second_look_reach(evidence: Evidence, result: CaseResult) -> list[float]:
-    """What a second look may accept at each decision; empty if ``result`` needs none.
+def replay_reach(evidence: Evidence, result: CaseResult) -> list[float]:
+    """The gap to a tie that a branch replay may accept at each branch point; empty if none is needed.
 
-    Flips that the envelope saw make its limits wide, and one that it missed fails an honest result.
+    A replay is needed if flips made the limits wide, or if a flip that they don't allow for may be the fault.
     """
     run = evidence.run
     if isinstance(run, Ending) or run.second_look or run.second_look_fault:
@@ -82,13 +83,13 @@ def second_look_reach(evidence: Evidence, result: CaseResult) -> list[float]:
     if evidence.computed and not (evidence.stored and evidence.stored.is_current(run)):
         evidence = evidence.without_records()
     envelope = envelope_of(evidence)
-    is_doubtful = envelopes.has_flips(envelope) or any(
+    is_doubtful = bool(envelope.steady) or any(
         c.fault == "values" or c.is_unchecked for c in result.comparisons
     )
-    return envelopes.reach_of(envelope) if is_doubtful else []
+    return (envelope.reach or []) if is_doubtful else []
 
 
-def envelope_of(evidence: Evidence, arithmetic: Arithmetic | None = None) -> "Tensors":
+def envelope_of(evidence: Evidence, arithmetic: Arithmetic | None = None) -> Envelope:
     """For the cell's own arithmetic, unless another is given."""
     arithmetic = arithmetic or evidence.setting.policy.arithmetic_of(evidence.setting.target)
 
@@ -156,7 +157,7 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
     """Against the golden, and then against the one reference that decides."""
     golden, stored, computed = evidence.golden, evidence.stored, evidence.computed
     reference = None
-    # An edit may have changed what the right answer is, so today's reference can fail it. But only that.
+    # An edit may have changed the right answer, so today's reference can fail the case. It can't pass it.
     if computed and not (stored and stored.is_current(run)):
         reference = _check(evidence.without_records(), run, "reference", computed)
     if stored and not (reference and reference.fails):
@@ -164,44 +165,42 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
     if golden is None:
         return [reference] if reference else []
     if stored is None and not evidence.stored_envelopes:
-        # Nothing stored says how far its outputs may move, and today's code has no say in that.
-        check = _check(dataclasses.replace(evidence, computed_envelopes={}, look=None), run, "golden", golden)
+        # No envelope is stored, and today's code must not set its own limits, so the fixed rule applies.
+        check = _check(
+            dataclasses.replace(evidence, computed_envelopes={}, replay=None), run, "golden", golden
+        )
         check = check._replace(is_outdated=check.is_outdated or run.has_reference)
     else:
-        # A look moves the reference, and the golden only where there is none.
+        # A replay shifts the reference. It shifts the golden only if there is no reference.
         check = _check(
-            dataclasses.replace(evidence, look=None) if reference else evidence, run, "golden", golden
+            dataclasses.replace(evidence, replay=None) if reference else evidence, run, "golden", golden
         )
     if (
         reference
-        and _is_shifted(reference)
+        and reference.judge.shifts
         and reference.expected is stored
         and stored.digest == golden.reference
     ):
-        # The golden's run flipped other decisions, so its values say no more than the reference's.
+        # Only the reference judges the values now, since the golden's run may have made other decisions.
         check = check._replace(comparisons=[c for c in check.comparisons if c.fault not in (None, "values")])
     return [check, reference] if reference else [check]
 
 
 def _check(evidence: Evidence, run: Produced, against: Against, expected: Expected) -> _Check:
-    setting, look = evidence.setting, evidence.look
+    setting, replay = evidence.setting, evidence.replay
 
-    def under(envelope: "Tensors", outputs: "Tensors") -> _Check:
-        judge = Judge(setting.policy, setting.target, evidence.case_id, run.dtype, envelope)
+    def under(envelope: Envelope, shifts: "Tensors", outputs: "Tensors") -> _Check:
+        judge = Judge(setting.policy, setting.target, evidence.case_id, run.dtype, envelope, shifts)
         comparisons = judge.compare(outputs, expected.tensors, against)
         return _Check(against, expected, judge, comparisons, not expected.is_current(run))
 
-    envelope = envelope_of(evidence)
-    if look and (tighter := envelopes.after_second_look(envelope, look.replay)) is not None:
-        check = under(tighter, evidence.outputs)
-        # If only the rerun passes, the first run may have made other decisions, just as honest.
-        if not (check.fails and look.rerun is not None and not under(tighter, look.rerun).fails):
+    envelope, rerun = envelope_of(evidence), evidence.rerun_outputs
+    if replay and (tighter := envelopes.after_replay(envelope, replay)) is not None:
+        check = under(tighter, replay.shifts, evidence.outputs)
+        # If the rerun passes and the first run fails, the recorded decisions may not be the first run's.
+        if not (check.fails and rerun is not None and not under(tighter, replay.shifts, rerun).fails):
             return check
-    return under(envelope, evidence.outputs)
-
-
-def _is_shifted(check: _Check) -> bool:
-    return any(key.startswith("shift/") for key in check.judge.envelope)
+    return under(envelope, {}, evidence.outputs)
 
 
 def _conclude(result: CaseResult, evidence: Evidence, run: Produced, checks: Sequence[_Check]) -> None:
@@ -234,7 +233,7 @@ def _decide(
     if is_rerun and evidence.setting.runs_cpu_kernels:
         return "unproved", reasons.SAME_KERNELS
     if any(comparison.inconclusive for comparison in last):
-        return "inconclusive", reasons.vagueness(last)
+        return "inconclusive", reasons.vagueness(last, run.dtype)
     return "close" if evidence.golden else "new", reasons.agreement(comparisons)
 
 
@@ -249,8 +248,10 @@ def _without_comparison(result: CaseResult, evidence: Evidence, run: Produced) -
 
 
 def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: CaseResult) -> list[str]:
-    golden, last, notes = evidence.golden, checks[-1], []
+    golden, last, notes = evidence.golden, checks[-1], list[str]()
     failed = result.verdict == "failed"
+    if failed:
+        notes += reasons.unlike_ways(run, result.comparisons)
     if failed and golden and golden.knows(run):
         notes.append("These bits were recorded, but the reference has changed since, and contradicts them.")
     elif (
@@ -260,27 +261,28 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
         and golden.is_current(run)
     ):
         if failed:
-            notes.append(
-                "This stack gave the golden. If imported code changed on purpose, see --new-reference."
-            )
+            notes.append(reasons.SAME_STACK)
         elif result.verdict == "close":
-            notes.append("Other bits than this same stack gave when it was recorded.")
+            notes.append("Its bits differ from the golden's, though the hardware and software are the same.")
     if failed and last.expected is not evidence.computed and not (run.has_formula and evidence.stored):
         recorded = [check.expected.stack for check in checks if check.fails]
         if all(() < _release(stack) < _release(evidence.setting.stack) for stack in recorded):
             notes.append(reasons.may_be_the_wrong_side(recorded[0]["torch"], checks[0].against))
-    if failed and evidence.look and _is_shifted(last) and (refused := evidence.look.replay["flips"].data[1]):
-        decisions = sentences.counted(int(refused), "decision")
+    if failed and evidence.replay and last.judge.shifts and evidence.replay.refused:
+        decisions = sentences.counted(evidence.replay.refused, "decision")
         notes.append(f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like.")
     if run.second_look_fault:
-        notes.append(f"Its outputs jump, and got no second look: {run.second_look_fault}.")
+        notes.append(
+            "Rounding can flip its decisions at a ReLU, a max-pool or their like, "
+            f"and those could not be checked in float64: {run.second_look_fault}."
+        )
     if last.against != "reference":
         why = f"Its reference failed ({run.reference_fault})" if run.reference_fault else "No reference"
         notes.append(f"{why}, so only the golden judged it.")
     elif last.expected is evidence.computed and not (failed or golden or result.verdict == "unproved"):
         notes.append(reasons.OWN_FORMULA if run.has_formula else sentences.OWN_REFERENCE)
     if any(comparison.tolerance == "fixed" for comparison in result.comparisons):
-        notes.append("No envelope, so the policy's fixed tolerance was used.")
+        notes.append(reasons.FIXED_TOLERANCE)
     return notes
 
 
@@ -297,7 +299,7 @@ def _blame_tf32(result: CaseResult, evidence: Evidence, check: _Check) -> None:
         evidence = evidence.without_records()
     if not (envelope := envelope_of(evidence, other)):
         return
-    judge = dataclasses.replace(check.judge, envelope=envelope)
+    judge = dataclasses.replace(check.judge, envelope=envelope, shifts={})
     otherwise = judge.compare(evidence.outputs, check.expected.tensors, "reference")
     if result.verdict == "inconclusive":
         result.reason += reasons.lost_to_tf32(check.comparisons, otherwise, target.precision)
@@ -309,8 +311,8 @@ def _describe(evidence: Evidence, checks: Sequence[_Check], thorough: bool) -> N
     """Find the kind of difference of the worst outputs, and of all that a known issue may cover."""
     chosen = [(check, c) for check in checks for c in check.comparisons if thorough or c.fault]
     if chosen and not (thorough or evidence.setting.issues.naming(evidence.case_id)):
-        firsts = {c.output: (check, c) for check, c in reversed(chosen)}
-        chosen = sorted(firsts.values(), key=lambda pair: -pair[1].margin)[:_MOST_DESCRIBED]
+        worst = sentences.worst_first([c for _, c in chosen])[:_MOST_DESCRIBED]
+        chosen = [(check, c) for check, c in chosen if any(c is other for other in worst)]
     for check, comparison in chosen:
         comparison.difference = check.judge.difference(evidence.outputs, check.expected.tensors, comparison)
 

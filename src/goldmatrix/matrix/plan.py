@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from goldmatrix import yamlfile
-from goldmatrix.cell import DEFAULT_SOURCE, DEFAULT_THREADS, Cell, numbers
-from goldmatrix.errors import UsageError, suggest
-from goldmatrix.files import MATRIX_FILES
+from goldmatrix.core import yamlfile
+from goldmatrix.core.cell import DEFAULT_SOURCE, DEFAULT_THREADS, Cell, numbers
+from goldmatrix.core.errors import UsageError, suggest
+from goldmatrix.core.files import MATRIX_FILES
 from goldmatrix.matrix.resolve import Resolved, UnderstatedError, resolve
 from goldmatrix.matrix.runner import Runner
 from goldmatrix.matrix.schema import Axes, Block, MatrixFile

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from goldmatrix.cell import DEFAULT_THREADS, Cell, Wheel, numbers, version_matches
+from goldmatrix.core.cell import DEFAULT_THREADS, Cell, Wheel, numbers, version_matches
 from goldmatrix.matrix.schema import ReleaseFacts, WheelFacts
 from goldmatrix.matrix.tables import Tables, first_cuda
 

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, model_validator
 
-from goldmatrix.cell import MOST_SHARDS
+from goldmatrix.core.cell import MOST_SHARDS
+from goldmatrix.core.yamlfile import Many, Section, Words, key_fault
 from goldmatrix.matrix.values import (
     TEXT_OR_NUMBER,
     Build,
@@ -17,7 +18,6 @@ from goldmatrix.matrix.values import (
     choice,
     shaped,
 )
-from goldmatrix.yamlfile import Many, Section, Words, key_fault
 
 _KEYS_OF = {
     ("slurm",): ("partition", "account", "gres", "time", "arguments"),

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from goldmatrix.cell import DEFAULT_THREADS
-from goldmatrix.logins import withheld
+from goldmatrix.core.cell import DEFAULT_THREADS
+from goldmatrix.core.yamlfile import Location, Many, Section, Words, format_up_to
 from goldmatrix.matrix.runner import Runner, RunnerName
 from goldmatrix.matrix.values import (
     TEXT_OR_NUMBER,
@@ -27,7 +27,7 @@ from goldmatrix.matrix.values import (
     choice,
     shaped,
 )
-from goldmatrix.yamlfile import Location, Many, Section, Words, format_up_to
+from goldmatrix.portable.secrets import withheld
 
 
 class Axes(Section):

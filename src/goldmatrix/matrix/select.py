@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from goldmatrix.cell import AXES, DEFAULT_SOURCE, VERSION_AXES, Cell, version_matches
-from goldmatrix.errors import UsageError
+from goldmatrix.core.cell import AXES, DEFAULT_SOURCE, VERSION_AXES, Cell, version_matches
+from goldmatrix.core.errors import UsageError
 from goldmatrix.matrix.schema import Axes
 from goldmatrix.matrix.tables import Tables
 

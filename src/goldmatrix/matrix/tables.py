@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from goldmatrix import yamlfile
-from goldmatrix.cell import Cell, names_gpu, numbers, release_of, version_matches
-from goldmatrix.errors import suggest
+from goldmatrix.core import yamlfile
+from goldmatrix.core.cell import Cell, names_gpu, numbers, release_of, version_matches
+from goldmatrix.core.errors import suggest
 from goldmatrix.matrix.schema import AptRepository, Facts, Gpu, ReleaseFacts
 from goldmatrix.matrix.values import Version
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 
-from goldmatrix.cell import BUILDS, CPUS, MOST_THREADS, PRECISIONS, RUNTIMES
-from goldmatrix.yamlfile import one_of
+from goldmatrix.core.cell import BUILDS, CPUS, MOST_THREADS, PRECISIONS, RUNTIMES
+from goldmatrix.core.yamlfile import one_of
 
 TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
 

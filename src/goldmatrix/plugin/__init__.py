@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from goldmatrix.cell import PRECISIONS
+from goldmatrix.core.cell import PRECISIONS
 from goldmatrix.plugin.fixture import Golden
-from goldmatrix.plugin.ledger import CHECKS, LEDGER, Ledger
+from goldmatrix.plugin.session import CHECKS, SESSION, GoldenSession
 from goldmatrix.plugin.suite_file import SuiteFile
 
 __all__ = ["Golden"]
@@ -34,8 +34,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[LEDGER] = Ledger(config)
-    config.pluginmanager.register(config.stash[LEDGER])
+    config.stash[SESSION] = GoldenSession(config)
+    config.pluginmanager.register(config.stash[SESSION])
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from goldmatrix.plugin.ledger import CHECKS, LEDGER
+from goldmatrix.plugin.session import CHECKS, SESSION
 
 if TYPE_CHECKING:
     import torch
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class Golden:
     def __init__(self, item: pytest.Item) -> None:
-        self._item, self._ledger = item, item.config.stash[LEDGER]
+        self._item, self._session = item, item.config.stash[SESSION]
         self._names: list[str] = []
 
     def check(
@@ -42,7 +42,7 @@ class Golden:
                 f"{name!r} can't name this check. Give each its own, of letters, digits and '_.-'"
             )
         self._names.append(name)
-        outcome = self._ledger.bench.check(self._case_id(label), tensors, dtype, device, allow)
+        outcome = self._session.checker.check(self._case_id(label), tensors, dtype, device, allow)
         self._item.stash.setdefault(CHECKS, []).append((outcome.word, outcome.cell))
         if outcome.fails:
             pytest.fail(outcome.message(self._item))
@@ -51,7 +51,7 @@ class Golden:
 
     def _case_id(self, label: str) -> str:
         """Not pytest's node id, which changes with its root and with xdist's groups."""
-        file = os.path.relpath(self._item.path.with_suffix(""), self._ledger.root)
+        file = os.path.relpath(self._item.path.with_suffix(""), self._session.config.root)
         suite = re.sub(r"[^\w.+ -]", "_", file.replace(os.sep, ".")).lstrip(".")
         classes = [node.name for node in self._item.listchain() if isinstance(node, pytest.Class)]
         function, bracket, parameters = self._item.name.partition("[")

@@ -1,31 +1,30 @@
-"""A worker, and a cell of one case, that live in this process."""
+"""Lets the pytest process take the place of a worker."""
 
 import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from goldmatrix.cell import DEFAULT_THREADS, Cell
-from goldmatrix.logins import Mask
-from goldmatrix.matrix import Runner
-from goldmatrix.protocol import CaseInfo, Job, Order, Outcome, Ready
-from goldmatrix.report import Progress
-from goldmatrix.results import CellResult
-from goldmatrix.runners import Foreman, Work
+from goldmatrix.core.cell import DEFAULT_THREADS, Cell
+from goldmatrix.core.progress import Progress
+from goldmatrix.core.results import CellResult
+from goldmatrix.portable.fingerprint import Fingerprint
+from goldmatrix.portable.protocol import CaseInfo, Job, Order, Outcome, Ready, event_from_json
+from goldmatrix.portable.secrets import Mask
+from goldmatrix.run.cell_run import CellRun
+from goldmatrix.run.context import RunContext
+from goldmatrix.runners.local.supervisor import Work, WorkerClient
 from goldmatrix.runtimes import Interpreter, Runtime
-from goldmatrix.worker.collect import Case
+from goldmatrix.worker.cases.collection import Case
+from goldmatrix.worker.devices.fingerprint import survey
+from goldmatrix.worker.devices.switches import Switches
 from goldmatrix.worker.execute import Executor
-from goldmatrix.worker.fingerprint import survey
-from goldmatrix.worker.masking import masked
+from goldmatrix.worker.masking import masked_json
 from goldmatrix.worker.ranks import Ranks
-from goldmatrix.worker.switches import Switches
-from goldmatrix.workflow.cell_run import CellRun, RunContext
-from goldmatrix.workflow.selection import Assignment
 
 _QUIET = Progress(quiet=True)
 
@@ -55,7 +54,9 @@ class InProcess:
         side = "reference" if order.task in ("reference", "replay") else "case"
         try:
             outcome = (self._ranks if case.group else self._executors)[side].obey(order, case)
-            return masked(outcome, Mask(os.environ))
+            masked = event_from_json(masked_json(outcome, Mask(os.environ)))
+            assert isinstance(masked, Outcome)
+            return masked
         finally:
             self._as_found.reset(0)
 
@@ -63,29 +64,33 @@ class InProcess:
         self.error = self.error or error
 
 
-class OneCase(CellRun):
-    def __init__(
-        self, context: RunContext, info: CaseInfo, found: dict[str, Any], obey: Callable[[Order], Outcome]
-    ) -> None:
-        cpu, threads = "native" * (found["device"] == "cpu"), str(found["threads"])
-        cell = Cell("pytest", cpu=cpu, build="installed", precision=found["precision"], threads=threads)
-        super().__init__(context, Assignment(cell, Runner(), "", []), CellResult(id=cell.id))
-        self._runtime = Interpreter(Path(sys.executable))
-        self._ready, self._obey = Ready(found, [info._asdict()], {}), obey
+def judge_case(
+    context: RunContext, info: CaseInfo, found: Fingerprint, obey: Callable[[Order], Outcome]
+) -> CellResult:
+    """Treats the case as a cell of its own. ``obey`` carries out an order for it."""
+    cpu, threads = "native" if found.on_cpu else "", str(found.threads)
+    cell = Cell("pytest", cpu=cpu, build="installed", precision=found.precision, threads=threads)
+    result = CellResult(id=cell.id)
+    with _QUIET.working_on("") as progress:
+        CellRun(context, cell, _ThisProcess(Ready(found, [info], {}), obey), result, progress).run()
+    return result
 
-    def judged(self) -> CellResult:
-        with _QUIET.working_on("") as line:
-            self.run(line)
-        return self._result
+
+class _ThisProcess:
+    """Serves as a cell's ``Workers``, and as each of their ``WorkerClient``s."""
+
+    def __init__(self, ready: Ready, obey: Callable[[Order], Outcome]) -> None:
+        self._ready, self._obey = ready, obey
+        self.runtime: Runtime = Interpreter(Path(sys.executable))
+        self.gpus_used, self.most_gpus = list[str](), 1
+
+    def in_cell(self, name: str, gpu_count: int = 1) -> contextlib.AbstractContextManager[WorkerClient]:
+        return contextlib.nullcontext(self)
+
+    def on_cpu(self, name: str, seconds: Sequence[float]) -> list[WorkerClient]:
+        return [self]
 
     def work(self, choose: Callable[[Ready], list[Order]], report: Callable[[Outcome], None]) -> Work:
         for order in choose(self._ready):
             report(self._obey(order))
         yield from ()
-
-    @contextlib.contextmanager
-    def _in_cell(self, runtime: Runtime, name: str, gpu_count: int = 1) -> Iterator[Foreman]:
-        yield self
-
-    def _on_cpu(self, runtime: Runtime, name: str, cases: Iterable[str]) -> list[Foreman]:
-        return [self]

@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from goldmatrix.logins import Mask
-from goldmatrix.plugin.ledger import CHECKS, LEDGER
+from goldmatrix.plugin.session import CHECKS, SESSION
+from goldmatrix.portable.secrets import Mask
 
 if TYPE_CHECKING:
-    from goldmatrix.worker.collect import Case
+    from goldmatrix.worker.cases.collection import Case
 
 
 class SuiteFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
-        from goldmatrix.errors import GoldmatrixError
-        from goldmatrix.worker.api import DefinitionError
+        from goldmatrix.core.errors import GoldmatrixError
+        from goldmatrix.worker.cases.decorator import DefinitionError
 
         try:
-            bench = self.config.stash[LEDGER].bench
-            cases = bench.load(self.path)
-            gone = bench.gone(self.path, cases)
+            checker = self.config.stash[SESSION].checker
+            cases = checker.load(self.path)
+            gone = checker.gone(self.path, cases)
         except (GoldmatrixError, DefinitionError) as error:
             raise self.CollectError(str(error)) from None
         for case in cases:
@@ -35,7 +35,7 @@ class GoneItem(pytest.Item):
     """A case that was recorded, and that its suite no longer declares."""
 
     def runtest(self) -> None:
-        outcome = self.config.stash[LEDGER].bench.miss(f"{self.path.stem}::{self.name}")
+        outcome = self.config.stash[SESSION].checker.judge_gone(f"{self.path.stem}::{self.name}")
         self.stash[CHECKS] = [(outcome.word, outcome.cell)]
         if outcome.fails:
             pytest.fail(outcome.message(self), pytrace=False)
@@ -49,7 +49,7 @@ class CaseItem(pytest.Item):
         self._case = case
 
     def runtest(self) -> None:
-        outcome = self.config.stash[LEDGER].bench.run(self._case)
+        outcome = self.config.stash[SESSION].checker.run(self._case)
         self.stash[CHECKS] = [(outcome.word, outcome.cell)]
         if outcome.fails and outcome.error:
             raise outcome.error  # with its traceback, so that --pdb stops inside the case

@@ -1,8 +1,8 @@
 """The sentence that names the axis behind a failure."""
 
-from goldmatrix.cell import DEFAULT_THREADS
-from goldmatrix.report.wording import title
-from goldmatrix.results import Blame
+from goldmatrix.core.cell import DEFAULT_THREADS
+from goldmatrix.core.results import Blame
+from goldmatrix.core.sentences import title
 
 _DEFAULTS = {("build", "pip"), ("build", "installed"), ("threads", str(DEFAULT_THREADS))}
 

@@ -1,49 +1,14 @@
-"""What ``compare`` found, and how it is printed. Each function that prints returns the exit code."""
+"""Prints what ``compare`` found. The public functions return the exit code."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
 
-from goldmatrix.report.console import show, show_table
-from goldmatrix.report.kinds import kind_sentence
-from goldmatrix.report.wording import moves, tally
-from goldmatrix.results import CaseResult, CellResult, Comparison, Difference
-from goldmatrix.sentences import MOST_OUTPUTS, counted, fault, some
-
-Agreement = Literal["identical", "close", "inconclusive", "different", "skipped", "not compared"]
+from goldmatrix.core.console import show, show_table
+from goldmatrix.core.sentences import MOST_OUTPUTS, counted, fault, moves, some, tally
+from goldmatrix.diagnose.pairs import Agreement, CellPair, Pair
+from goldmatrix.report.differences import kind_sentence
 
 _MOST_SHOWN = 25
-
-
-@dataclass
-class Pair:
-    """One case of two runs, or one tensor of two files."""
-
-    name: str
-    verdict: Agreement
-    reason: str = ""
-    outputs: Sequence[tuple[Comparison, Difference]] = ()
-
-    @classmethod
-    def of(cls, name: str, case: CaseResult) -> "Pair":
-        """``case`` is the verdict on one side, with the other side for what is expected."""
-        outputs = [(c, c.difference) for c in case.comparisons if c.difference]
-        if case.verdict in ("failed", "stale"):
-            return cls(name, "different", outputs=outputs)
-        if case.produced and case.produced.blank:
-            return cls(name, "inconclusive", "it is empty, or nothing but NaN and infinity", outputs)
-        if case.verdict in ("inconclusive", "unproved"):
-            return cls(name, "inconclusive", "rounding is so large that agreement proves little", outputs)
-        return cls(name, "identical" if case.verdict == "identical" else "close", outputs=outputs)
-
-
-@dataclass
-class CellPair:
-    a: CellResult
-    b: CellResult
-    changes: dict[str, tuple[str, str]] = field(default_factory=dict)
-    items: list[Pair] = field(default_factory=list)
 
 
 def show_pairs(pairs: Sequence[Pair]) -> int:
@@ -54,7 +19,7 @@ def show_pairs(pairs: Sequence[Pair]) -> int:
 
 def show_run_pairs(cells: Sequence[CellPair], unpaired: Sequence[str]) -> int:
     for pair in cells:
-        show(f"A {pair.a.id}, B {pair.b.id}", "bold")
+        show(f"A {pair.a.title}, B {pair.b.title}", "bold")
         if pair.a.target and pair.b.target:
             show(f"  From A to B: {moves(pair.changes) or 'the same stack'}")
         for side, cell in (("A", pair.a), ("B", pair.b)):
@@ -64,7 +29,7 @@ def show_run_pairs(cells: Sequence[CellPair], unpaired: Sequence[str]) -> int:
                 show(f"  {side} is incomplete: {cell.reason}")
         _show_details(pair.items)
         show()
-    show_table([["A", "B", "cases"], *([p.a.id, p.b.id, _tally(p.items)] for p in cells)])
+    show_table([["A", "B", "cases"], *([p.a.title, p.b.title, _tally(p.items)] for p in cells)])
     if unpaired:
         show(f"Without a partner: {some(unpaired)}. Leave cells out with --cell.")
     whole = not unpaired and all(pair.a.complete and pair.b.complete for pair in cells)
@@ -75,11 +40,13 @@ def _show_details(pairs: Sequence[Pair]) -> None:
     different = [pair for pair in pairs if pair.verdict == "different"]
     for pair in different[:_MOST_SHOWN]:
         show(f"\nDIFFERENT {pair.name}", "bold red")
-        lines = [pair.reason] * bool(pair.reason)
-        for comparison, difference in [output for output in pair.outputs if output[0].fault][:MOST_OUTPUTS]:
+        lines = [pair.reason] if pair.reason else []
+        failed = sorted((o for o in pair.outputs if o[0].fault), key=lambda output: -output[0].severity)
+        for comparison, difference in failed[:MOST_OUTPUTS]:
             one_sided = {"missing": "only A has it", "extra": "only B has it"}.get(comparison.fault or "")
             lines.append(f"{comparison.output}: {one_sided or fault(comparison, 'in A')}")
-            lines += [f"  {kind_sentence(comparison, difference)}"] * (difference.kind != "structure")
+            if difference.kind != "structure":
+                lines.append(f"  {kind_sentence(comparison, difference)}")
         show("\n".join(f"  {line}" for line in lines))
     if len(different) > _MOST_SHOWN:
         show(f"\n{counted(len(different) - _MOST_SHOWN, 'more difference')}. Narrow them with -k.")

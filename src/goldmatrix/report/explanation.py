@@ -1,35 +1,16 @@
-"""What ``explain`` found, and how it is printed."""
+"""Prints what ``explain`` found."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from goldmatrix.files import short_path
-from goldmatrix.protocol import Step, Trace
-from goldmatrix.report.console import show
-from goldmatrix.report.kinds import bits_left, kind_sentence
-from goldmatrix.report.wording import heading, moves
-from goldmatrix.results import CaseResult, CellResult, Comparison, Difference
-from goldmatrix.sentences import MOST_OUTPUTS, counted, some
-
-
-@dataclass
-class Explanation:
-    cell: CellResult
-    case: CaseResult
-    differences: Sequence[tuple[Comparison, Difference]] = ()
-    other_inputs: bool = False
-    changes: dict[str, dict[str, tuple[str, str]]] = field(default_factory=dict)  # by what they are from
-    obstacle: str = ""  # why it can't be run again
-    rerun: Sequence[Comparison] = ()  # against the run, if its bits differ
-    trace: Trace | None = None
-    script: Path | None = None
-    float64_moved: bool = False  # since the reference was stored
-
-    @property
-    def failed(self) -> bool:
-        return any(comparison.fault for comparison, _ in self.differences)
+from goldmatrix.core.console import show
+from goldmatrix.core.files import short_path
+from goldmatrix.core.sentences import MOST_OUTPUTS, counted, moves, some
+from goldmatrix.diagnose.explain import Explanation
+from goldmatrix.portable.protocol import Step, Trace
+from goldmatrix.report.differences import bits_left, kind_sentence
+from goldmatrix.report.wording import heading
 
 
 def show_explanation(found: Explanation) -> None:
@@ -55,7 +36,7 @@ def _sections(found: Explanation) -> Iterator[tuple[str, Iterable[str]]]:
     yield f"The first {trace.level} that goes wrong", _culprit(found, trace)
     lost_bits = any(difference.kind == "precision" for _, difference in found.differences)
     if not trace.wrong or (lost_bits and trace.level == "operator"):
-        yield "The layers that lose the most", map(_loss, trace.lossiest)
+        yield "The layers that lose the most precision", map(_loss, trace.lossiest)
     if found.script:
         lines = [shlex.join(["python", short_path(found.script)])]
         if found.cell.emulated:
@@ -67,7 +48,7 @@ def _sections(found: Explanation) -> Iterator[tuple[str, Iterable[str]]]:
                 else "It passes here, so the fault needs more of the case."
             )
         yield (
-            f"To repeat {'that step' if trace.wrong else 'the step that loses the most'}, with torch alone",
+            f"To repeat {'that step' if trace.wrong else 'the least precise step'}, with torch alone",
             lines,
         )
 
@@ -106,23 +87,24 @@ def _culprit(found: Explanation, trace: Trace) -> Iterator[str]:
     else:
         yield f"None, of {checked} that were checked against float64 on the same inputs."
     if found.float64_moved:
-        yield "Its float64 result has moved too: code or weights have changed, or float64 shares the fault."
+        yield (
+            "Today's float64 result also differs from the stored reference. "
+            "So code or weights have changed, or the fault is in float64 too."
+        )
     if trace.unchecked:
-        yield f"Not checked, for want of one right answer in float64: {some(trace.unchecked, 5)}."
-    if trace.level == "module" and not found.cell.fingerprint["dispatch_modes"]:
+        yield f"Not checked, since float64 gives no single right answer for them: {some(trace.unchecked, 5)}."
+    if trace.level == "module" and not found.cell.fingerprint.dispatch_modes:
         yield "Before torch 2.0, only the forward pass of modules can be checked."
 
 
 def _step(step: Step) -> str:
+    where = step.module
+    if step.backward:
+        where = f"the backward pass of {step.module}" if step.module else "the backward pass"
     is_module = "." not in step.name  # an operator's name has its namespace
-    where = (
-        f"{'the backward pass of ' * step.backward}{step.module}"
-        if step.module
-        else "the backward pass" * step.backward
-    )
+    what = step.module if is_module else f"{step.name} in {where}" if where else step.name
     file, _, line = step.source.rpartition(":")
-    parts = [step.module if is_module else f"{step.name} in {where}" if where else step.name]
-    return ", at ".join(parts + [f"{short_path(Path(file))}:{line}"] * bool(file))
+    return f"{what}, at {short_path(Path(file))}:{line}" if file else what
 
 
 def _loss(step: Step) -> str:

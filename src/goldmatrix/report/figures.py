@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from goldmatrix.report.wording import some
-from goldmatrix.results import Results
+from goldmatrix.core.results import Results
+from goldmatrix.core.sentences import some
 
 
 def largest_figures(results: Results) -> list[list[str]]:
@@ -14,7 +14,7 @@ def largest_figures(results: Results) -> list[list[str]]:
             stem = case.id.partition(",")[0].rstrip("]")
             for name, value in case.figures.items():
                 if not isinstance(value, str) and abs(value) > largest.get(stem, (0.0, []))[0]:
-                    largest[stem] = abs(value), [case.id, name, f"{value:.2g}", cell.id]
+                    largest[stem] = abs(value), [case.id, name, f"{value:.2g}", cell.title]
     return [row for _, row in largest.values()]
 
 
@@ -25,6 +25,6 @@ def shared_texts(results: Results) -> Iterator[str]:
         for case in cell.cases:
             for name, value in case.figures.items():
                 if isinstance(value, str):
-                    cells_by_text.setdefault((case.id, name), {}).setdefault(value, []).append(cell.id)
+                    cells_by_text.setdefault((case.id, name), {}).setdefault(value, []).append(cell.title)
     for (_, name), groups in cells_by_text.items():
         yield f"{name}: " + "; ".join(f"{text} in {some(cells, 8)}" for text, cells in groups.items())

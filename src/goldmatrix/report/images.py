@@ -2,20 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from goldmatrix.report.console import show, show_table
-from goldmatrix.report.wording import counted, size, some
-from goldmatrix.results import Image
-
-
-@dataclass
-class ImageState:
-    name: str = ""
-    cells: list[str] = field(default_factory=list)
-    runtime: str = ""
-    image: Image | None = None  # if this machine has it
-    fault: str = ""
+from goldmatrix.core.console import show, show_table
+from goldmatrix.core.sentences import counted, some
+from goldmatrix.project.images import ImageState
+from goldmatrix.report.wording import size
 
 
 def show_images(states: Sequence[ImageState], *, as_json: bool) -> int:

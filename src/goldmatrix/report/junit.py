@@ -1,13 +1,12 @@
 """junit.xml: a test suite for each cell. What was not judged is an error, never a pass."""
 
 from collections import Counter
-from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from goldmatrix.files import write_text
-from goldmatrix.report.wording import counted, details, printable, some
-from goldmatrix.results import CellResult, Results
+from goldmatrix.core.results import CellResult, Results
+from goldmatrix.core.sentences import counted, printable, some
+from goldmatrix.report.wording import details
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 # GitLab ignores a file of 30 MB, and with it every failure.
@@ -23,12 +22,13 @@ class _Test(NamedTuple):
     text: str = ""
 
 
-def write_junit(results: Results, path: Path) -> None:
-    tests = [_tests(results, cell, str(path.parent)) for cell in results.cells]
+def as_junit(results: Results, run: str) -> str:
+    """``run`` is the run's folder."""
+    tests = [_tests(results, cell, run) for cell in results.cells]
     budget = _MOST_BYTES
     while len(text := _document(results, tests, budget)) > _MOST_BYTES and budget:
         budget //= 2  # escapes made it longer than its estimate
-    write_text(path, text.decode())
+    return text.decode()
 
 
 def _document(results: Results, tests: list[list[_Test]], budget: int) -> bytes:
@@ -67,7 +67,7 @@ def _tests(results: Results, cell: CellResult, run: str) -> list[_Test]:
         else:
             tests.append(_Test(case.id, case.seconds))
     tests += [_Test(unjudged.id, 0, "error", "unjudged", unjudged.reason) for unjudged in cell.unjudged]
-    return tests + [_Test("the cell", 0, "error", "unrun", cell.reason)] * bool(cell.reason)
+    return [*tests, _Test("the cell", 0, "error", "unrun", cell.reason)] if cell.reason else tests
 
 
 def _size(cell: CellResult, test: _Test) -> int:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from goldmatrix.core.results import Results
+from goldmatrix.core.sentences import counted, printable, some
 from goldmatrix.report import summary, wording
 from goldmatrix.report.stack import stack_facts
-from goldmatrix.report.wording import counted, details, printable, some
-from goldmatrix.results import Results
+from goldmatrix.report.wording import details
 
 _MOST_CELLS, _MOST_FAILURES, _MOST_NOTES, _MOST_LINES = 25, 5, 5, 10
-_ORDER = ("failed", "unrun", "passed")
+_ORDER = ("failed", "not run", "passed")
 
 
 def as_markdown(results: Results, run: str) -> str:
@@ -31,7 +32,7 @@ def _blocks(results: Results, run: str) -> Iterator[str]:
     yield from _more(len(failures) - _MOST_FAILURES, "failure")
     remarks = [
         *((sentence, some(cases)) for sentence, cases in summary.culprits(results)),
-        *summary.unrun(results.cells),
+        *summary.not_run(results.cells),
         *((note, some(subjects)) for note, subjects in summary.notes(results).items()),
     ]
     yield from (_fenced(first, *rest.splitlines()) for first, rest in remarks[:_MOST_NOTES])
@@ -42,12 +43,12 @@ def _blocks(results: Results, run: str) -> Iterator[str]:
     if len(results.cells) <= 3:
         for cell in results.cells:
             if facts := stack_facts(cell):
-                yield _table(["cell", cell.id], [list(row) for row in facts.items()])
+                yield _table(["cell", cell.title], [list(row) for row in facts.items()])
     yield f"goldmatrix {_text(results.goldmatrix)}, {_text(results.started)}, {results.seconds:.0f} s"
 
 
 def _more(count: int, noun: str) -> list[str]:
-    return [f"{counted(count, f'more {noun}')}: see report.html."] * (count > 0)
+    return [f"{counted(count, f'more {noun}')}: see report.html."] if count > 0 else []
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -56,12 +57,12 @@ def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _text(text: str) -> str:
-    """No markup, link, mention or reference to an issue can come of it."""
+    """Quotes text so that it can't become markup, a link, a mention or a reference to an issue."""
     plain = " ".join(printable(text).split())
     if re.fullmatch(r"[A-Za-z0-9 ,;:%.+()-]*", plain):
         return plain
     ticks = "`" * (_longest_ticks(plain) + 1)
-    padding = " " * ("`" in plain)
+    padding = " " if "`" in plain else ""
     return f"{ticks}{padding}{plain}{padding}{ticks}".replace("|", r"\|")
 
 

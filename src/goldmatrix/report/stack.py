@@ -1,8 +1,8 @@
 """What a cell ran on, and what it was held against, for someone who has only the report."""
 
-from goldmatrix.cell import LIBRARIES
-from goldmatrix.report.wording import counted
-from goldmatrix.results import CellResult
+from goldmatrix.core.cell import LIBRARIES
+from goldmatrix.core.results import CellResult
+from goldmatrix.core.sentences import counted
 
 
 def stack_facts(cell: CellResult) -> dict[str, str]:
@@ -11,21 +11,23 @@ def stack_facts(cell: CellResult) -> dict[str, str]:
         return {}
 
     def named(*titles: tuple[str, str]) -> str:
-        return ", ".join(f"{title} {found[key]}".strip() for key, title in titles if found.get(key))
+        return ", ".join(
+            f"{title} {value}".strip() for key, title in titles if (value := getattr(found, key))
+        )
 
-    bits = ", ".join(f"{operator} keeps {count} bits" for operator, count in found.get("probe", {}).items())
-    threads = counted(found.get("threads", 0), "thread")
+    bits = ", ".join(f"{operator} keeps {count} bits" for operator, count in found.probe.items())
+    threads = counted(found.threads, "thread")
     facts = {
         "torch": named(("torch", ""), ("torch_commit", "commit")),
         "runtime": cell.runtime,
-        "installed in": found.get("torch_folder", ""),
+        "installed in": found.torch_folder,
         "GPU": named(("gpu", ""), ("driver", "driver")),
         "GPU libraries": named(("rocm", "ROCm"), *LIBRARIES.items()),
-        "CPU": f"{found.get('cpu')}, {found.get('isa')} kernels, {threads}",
+        "CPU": f"{found.cpu}, {found.isa} kernels, {threads}",
         "CPU libraries": named(("blas", "BLAS"), ("onednn", "oneDNN")),
         "system": named(("os", ""), ("python", "Python"), ("numpy", "NumPy")),
-        "variables": " ".join(f"{name}={value}" for name, value in found.get("environment", {}).items()),
-        "precision": f"{found.get('precision')}: in float32, {bits}",
+        "variables": " ".join(f"{name}={value}" for name, value in found.environment.items()),
+        "precision": f"{found.precision}: in float32, {bits}",
         "evidence": _evidence(cell) if cell.cases else "",
     }
     return {name: text for name, text in facts.items() if text}
@@ -37,9 +39,9 @@ def _evidence(cell: CellResult) -> str:
     reference = sum("reference" in case.evidence and "golden" not in case.evidence for case in judged)
     parts = {
         f"against goldens of {cell.target}": golden,
-        "against float64 alone": reference,
+        "against a float64 reference alone": reference,
         "by invariants alone": len(judged) - golden - reference,
     }
     text = ", ".join(f"{counted(count, 'case')} {how}" for how, count in parts.items() if count) or "none"
     margins = [case.margin for case in judged if case.margin and case.verdict in ("close", "new")]
-    return text + (f"; the closest pass is at {max(margins):.0%} of its limit" if margins else "")
+    return text + (f"; the largest error that passed is {max(margins):.0%} of its limit" if margins else "")

@@ -3,39 +3,40 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+from goldmatrix.core.results import CaseResult, CellResult, Results
+from goldmatrix.core.sentences import counted, moves, some, tally
 from goldmatrix.report.blame import blame_sentence
-from goldmatrix.report.wording import counted, moves, some, tally
-from goldmatrix.results import CaseResult, CellResult, Results
+from goldmatrix.report.wording import STATUS_WORDS
 
 EMULATED = "Emulated: the CPU ran a model of the tensor cores. This says nothing about a real GPU's stack."
 
 
 def overall(results: Results) -> str:
-    """As a cell's status."""
+    """The status of the whole run, in the words of a cell's."""
     return {0: "passed", 1: "failed", 3: "unrun"}[results.exit_code]
 
 
 def headline(results: Results) -> str:
     word = "INTERRUPTED" if results.interrupted else overall(results).replace("unrun", "incomplete").upper()
     statuses = sorted(Counter(cell.status for cell in results.cells).items())
-    line = f"{word}: " + ", ".join(f"{counted(count, 'cell')} {name}" for name, count in statuses)
+    line = f"{word}: " + ", ".join(
+        f"{counted(count, 'cell')} {STATUS_WORDS[name]}" for name, count in statuses
+    )
     # A matrix names its hardware, but whoever validates a build may take the verdict for its GPU's.
     judged = [cell for cell in results.cells if cell.cases]
-    if judged and all(
-        c.axes.get("build") == "installed" and c.fingerprint.get("device") == "cpu" for c in judged
-    ):
+    if judged and all(c.axes.get("build") == "installed" and c.fingerprint.on_cpu for c in judged):
         return f"{line}, and only the CPU was judged"
     return line
 
 
 def cell_rows(results: Results) -> list[list[str]]:
-    """With a heading."""
+    """The table of cells. The first row is its heading."""
     rows = [
         [
-            f"{cell.id} {cell.shard}".strip(),
+            f"{cell.title} {cell.shard}".strip(),
             cell.target or "-",
             *(tally(cell.counts(suite)) or "-" for suite in results.suites),
-            cell.status,
+            STATUS_WORDS[cell.status],
         ]
         for cell in results.cells
     ]
@@ -49,20 +50,20 @@ def failures(results: Results) -> list[tuple[CellResult, CaseResult]]:
 def culprits(results: Results) -> Iterator[tuple[str, list[str]]]:
     """A sentence on each node or axis that is to blame, with its cases."""
     for odd in results.odd_nodes:
-        hint = f" (from them to it: {moves(odd.changed)})" * bool(odd.changed)
+        hint = f" (from them to it: {moves(odd.changed)})" if odd.changed else ""
         yield f"The node {odd.node} gives other bits than {some(odd.peers)} in {odd.cell}{hint}:", odd.cases
     yield from ((blame_sentence(blame), blame.cases) for blame in results.blame)
 
 
-def unrun(cells: Iterable[CellResult]) -> Iterator[tuple[str, str]]:
-    """A heading for each reason."""
+def not_run(cells: Iterable[CellResult]) -> Iterator[tuple[str, str]]:
+    """A heading for the cells that share a reason for being incomplete, and that reason."""
     by_reason: dict[str, list[CellResult]] = {}
     for cell in cells:
         if cell.reason:
             by_reason.setdefault(cell.reason, []).append(cell)
     for reason, alike in by_reason.items():
         heading = "NOT JUDGED" if any(cell.target for cell in alike) else "NOT RUN"
-        yield f"{heading} {some([cell.id for cell in alike])}", reason
+        yield f"{heading} {some([cell.title for cell in alike])}", reason
 
 
 def notes(results: Results) -> dict[str, list[str]]:
@@ -78,7 +79,7 @@ def notes(results: Results) -> dict[str, list[str]]:
 
 
 def _notes(results: Results, cell: CellResult) -> Iterator[tuple[str, str]]:
-    yield from ((f"Note: {note}", cell.id) for note in cell.notes)
+    yield from ((f"Note: {note}", cell.title) for note in cell.notes)
     for case in cell.cases:
         if results.gates.fail(case):
             continue

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
+from goldmatrix.core.console import COLOURS, show, show_table
+from goldmatrix.core.results import CellResult, Results
+from goldmatrix.core.sentences import counted, some
 from goldmatrix.report import summary
-from goldmatrix.report.console import COLOURS, show, show_table
 from goldmatrix.report.figures import largest_figures, shared_texts
 from goldmatrix.report.stack import stack_facts
-from goldmatrix.report.wording import counted, details, heading, some
-from goldmatrix.results import CellResult, Results
+from goldmatrix.report.wording import STATUS_WORDS, details, heading
 
 _MOST_FAILURES = 25
 _MOST_NOTES = 10
@@ -20,12 +21,12 @@ def show_results(results: Results, run: str, *, stacks: bool = False) -> None:
     _show_failures(results, run)
     for sentence, cases in list(summary.culprits(results))[:_MOST_NOTES]:
         show(f"\n{sentence}\n  {some(cases)}")
-    show_unrun(results.cells)
+    show_not_run(results.cells)
     _show_notes(results)
     for cell in results.cells if stacks else ():
         if facts := stack_facts(cell):
             show()
-            show_table([["cell", cell.id], *map(list, facts.items())])
+            show_table([["cell", cell.title], *map(list, facts.items())])
     show()
     show_table(summary.cell_rows(results))
     show()
@@ -33,7 +34,8 @@ def show_results(results: Results, run: str, *, stacks: bool = False) -> None:
         show(summary.EMULATED)
     if results.not_selected:
         show(summary.not_selected(results.not_selected))
-    show(f"{summary.headline(results)}, in {results.seconds:.1f} s", COLOURS[summary.overall(results)])
+    colour = COLOURS[STATUS_WORDS[summary.overall(results)]]
+    show(f"{summary.headline(results)}, in {results.seconds:.1f} s", colour)
 
 
 def _show_failures(results: Results, run: str) -> None:
@@ -45,9 +47,9 @@ def _show_failures(results: Results, run: str) -> None:
         show(f"\n{counted(len(failures) - _MOST_FAILURES, 'more failure')}: see report.html.")
 
 
-def show_unrun(cells: Iterable[CellResult]) -> None:
-    for title, reason in summary.unrun(cells):
-        show(f"\n{title}", COLOURS["unrun"])
+def show_not_run(cells: Iterable[CellResult]) -> None:
+    for title, reason in summary.not_run(cells):
+        show(f"\n{title}", COLOURS["not run"])
         show(f"  {reason}")
 
 

@@ -1,33 +1,13 @@
-"""The words that every report shares."""
+"""The wording of a cell and of a failed case, which every report shares."""
 
-import re
 import shlex
-from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Sequence
 
-from goldmatrix.cell import LIBRARIES
-from goldmatrix.results import STACK_SUITE, CaseResult, CellResult, Results, Verdict
-from goldmatrix.sentences import counted as counted
-from goldmatrix.sentences import some as some
+from goldmatrix.core.results import STACK_SUITE, CaseResult, CellResult, Results
+from goldmatrix.core.sentences import fault_line, moves
+from goldmatrix.report.differences import kind_sentence
 
-_TITLES = {
-    **LIBRARIES,
-    "blas": "BLAS",
-    "onednn": "oneDNN",
-    "gpu": "GPU",
-    "cpu": "CPU",
-}
-# Control characters, which could move a terminal's cursor, and all that XML can't hold.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
-
-
-def tally(counts: Mapping[Any, int], words: object = Verdict) -> str:
-    """In the order of ``words``, a Literal."""
-    return ", ".join(f"{counts[word]:,} {word}" for word in get_args(words) if counts.get(word))
+STATUS_WORDS = {"passed": "passed", "failed": "failed", "unrun": "not run"}
 
 
 def size(count: int) -> str:
@@ -40,25 +20,27 @@ def heading(cell: CellResult, case: CaseResult, among: Sequence[CellResult] = ()
 
 
 def cell_title(cell: CellResult, among: Sequence[CellResult] = ()) -> str:
+    """Such as "a100 · torch 1.7.1 (source) · CUDA 11.1 · strict". ``among`` holds the run's other cells."""
     axes = cell.axes
+    release = f"torch {axes['torch']}" if "torch" in axes else ""
     origin = (
         f"source {axes.get('source', '')}".strip() if axes.get("build") == "source" else axes.get("image")
     )
-    release = f"torch {axes['torch']}" + f" ({origin})" * bool(origin) if "torch" in axes else ""
-    cuda = f"CUDA {axes['cuda']}" if "cuda" in axes else ""
-    precision = cell.fingerprint.get("precision") or axes.get("precision")
-    hardware = "emulated " * cell.emulated + (axes.get("gpu") or axes.get("cpu", ""))
-    # Cells with the same axes differ in their runner or their interpreter, which only the id tells.
+    # Cells with the same axes differ in their runner, which only the id tells.
     has_twin = any(other is not cell and (other.axes, other.node) == (axes, cell.node) for other in among)
-    return " · ".join(filter(None, [hardware, release, cuda, precision, cell.id if has_twin else cell.node]))
+    parts = [
+        hardware_of(cell),
+        f"{release} ({origin})" if release and origin else release,
+        f"CUDA {axes['cuda']}" if "cuda" in axes else "",
+        cell.fingerprint.precision or axes.get("precision"),
+        cell.title if has_twin or cell.name else cell.node,
+    ]
+    return " · ".join(filter(None, parts))
 
 
-def moves(changes: Mapping[str, tuple[str, str]]) -> str:
-    return "; ".join(f"{title(key)} {old or 'none'} → {new or 'none'}" for key, (old, new) in changes.items())
-
-
-def title(key: str) -> str:
-    return _TITLES.get(key, key)
+def hardware_of(cell: CellResult) -> str:
+    name = cell.axes.get("gpu") or cell.axes.get("cpu", "")
+    return f"emulated {name}" if cell.emulated else name
 
 
 def details(results: Results, cell: CellResult, case: CaseResult, run: str) -> list[str]:
@@ -67,8 +49,17 @@ def details(results: Results, cell: CellResult, case: CaseResult, run: str) -> l
 
 
 def findings(case: CaseResult) -> list[str]:
-    changed = [f"Changed since the golden: {moves(case.changed)}"] * bool(case.changed)
-    return [*case.reason.splitlines(), *case.notes, *changed]
+    """The verdict's reason, with the kind of difference below each output that has one, and its notes."""
+    kinds = {
+        fault_line(c): kind_sentence(c, c.difference)
+        for c in case.comparisons
+        if c.fault and c.difference and c.difference.kind != "structure"
+    }
+    lines = []
+    for line in case.reason.splitlines():
+        lines += [line, f"  {kinds[line]}"] if line in kinds else [line]
+    changed = [f"Changed since the golden: {moves(case.changed)}"] if case.changed else []
+    return [*lines, *case.notes, *changed]
 
 
 def next_command(results: Results, cell: CellResult, case: CaseResult, run: str) -> str:
@@ -82,7 +73,7 @@ def next_command(results: Results, cell: CellResult, case: CaseResult, run: str)
     elif case.verdict == "stale":
         command = ["update-golden", *selection, "--reason", "WHY"]
     elif case.verdict in ("failed", "inconclusive") and case.produced:
-        command = ["explain", run, case.id, *["--cell", cell.id] * (len(results.cells) > 1)]
+        command = ["explain", run, case.id, *(["--cell", cell.id] if len(results.cells) > 1 else [])]
     elif case.verdict in ("failed", "error"):
         command = ["run", *selection]
     else:

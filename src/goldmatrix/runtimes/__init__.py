@@ -7,10 +7,10 @@ from goldmatrix.runtimes.engines.docker_engine import Docker
 from goldmatrix.runtimes.engines.podman import Podman
 from goldmatrix.runtimes.images.checkout import Checkout
 from goldmatrix.runtimes.images.pip_recipe import PipRecipe
+from goldmatrix.runtimes.images.provider import ImageProvider, Recipe, image_name, known_content, recipe_of
 from goldmatrix.runtimes.images.requirements import with_requirements
 from goldmatrix.runtimes.images.source_recipe import SourceRecipe
 from goldmatrix.runtimes.images.toolchain import AptRepository, Toolchain
-from goldmatrix.runtimes.images.workshop import Recipe, Workshop, image_name, known_content, recipe_of
 from goldmatrix.runtimes.interpreter import Interpreter
 from goldmatrix.runtimes.modules import Modules
 from goldmatrix.runtimes.packages import Index, Packages
@@ -25,6 +25,7 @@ __all__ = [
     "Container",
     "Docker",
     "Engine",
+    "ImageProvider",
     "Index",
     "Interpreter",
     "Launch",
@@ -38,7 +39,6 @@ __all__ = [
     "Say",
     "SourceRecipe",
     "Toolchain",
-    "Workshop",
     "ask",
     "find_python",
     "image_name",

@@ -14,8 +14,9 @@ from typing import BinaryIO, Protocol
 
 from filelock import FileLock, Timeout
 
-from goldmatrix.logins import PASSED_NAMES, Mask, encodable
-from goldmatrix.results import Image
+from goldmatrix.core.results import Image
+from goldmatrix.portable.secrets import PASSED_NAMES, Mask, encodable
+from goldmatrix.vendors import ContainerAccess, Gpu
 
 Say = Callable[[str], None]
 """Tells the user what is taking the time."""
@@ -65,7 +66,7 @@ class Launch:
     workdir: Path
     log: Path
     environment: Mapping[str, str] = field(default_factory=dict)
-    gpus: Sequence[str] = ()  # UUIDs; the worker must see no other
+    gpus: Sequence[Gpu] = ()  # all of one vendor; the worker must see no other
     writable: Sequence[Path] = ()
     readable: Sequence[Path] = ()
     network: bool = False
@@ -80,8 +81,12 @@ class Launch:
         if self.passed:
             variables[PASSED_NAMES] = ",".join(self.passed)
         if self.gpus:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
+            variables[self.gpus[0].vendor.visibility_variable] = ",".join(gpu.uuid for gpu in self.gpus)
         return variables
+
+    @property
+    def gpu_access(self) -> ContainerAccess | None:
+        return self.gpus[0].vendor.container_access([gpu.uuid for gpu in self.gpus]) if self.gpus else None
 
     def open_log(self, caller: Mapping[str, str] = os.environ) -> AbstractContextManager[MaskedLog]:
         return contextlib.closing(MaskedLog(self.log, Mask({**caller, **self.variables_from(caller)})))

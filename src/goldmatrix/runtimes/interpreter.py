@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from goldmatrix.logins import encodable, withheld, without_secrets
+from goldmatrix.portable.secrets import encodable, withheld, without_secrets
 from goldmatrix.runtimes.base import Launch, Poll
 from goldmatrix.runtimes.modules import Modules
 from goldmatrix.runtimes.process import environment, process_group

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.files import is_below
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.files import is_below
 from goldmatrix.runtimes.process import ask
 
 # What the modules add shows only against an environment without them, so they are unloaded first.

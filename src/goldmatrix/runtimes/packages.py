@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from goldmatrix.cell import Wheel, in_full, numbers
-from goldmatrix.errors import UnavailableError
-from goldmatrix.logins import without_logins
+from goldmatrix.core.cell import Wheel, in_full, numbers
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.portable.secrets import without_logins
 from goldmatrix.runtimes.base import last_lines, short_digest
 from goldmatrix.runtimes.process import Ran, run_logged
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.logins import without_logins
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.portable.secrets import without_logins
 from goldmatrix.runtimes.base import STOP_GRACE_SECONDS
 
 

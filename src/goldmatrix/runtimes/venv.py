@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from goldmatrix.cell import Wheel, version_matches
-from goldmatrix.errors import UnavailableError
+from goldmatrix.core.cell import Wheel, version_matches
+from goldmatrix.core.errors import UnavailableError
 from goldmatrix.runtimes.base import Say, alone, last_lines, short_digest
 from goldmatrix.runtimes.interpreter import Interpreter
 from goldmatrix.runtimes.packages import Packages

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from goldmatrix.errors import UnavailableError, UsageError
-from goldmatrix.files import replacing
+from goldmatrix.core.errors import UnavailableError, UsageError
+from goldmatrix.core.files import replacing
+from goldmatrix.portable.tensors import Tensor
 from goldmatrix.store import packs
 from goldmatrix.store.base import SHARED, FolderStore, LostError, Store, file_name
 from goldmatrix.store.history import mark_for
 from goldmatrix.store.locks import Stored
 from goldmatrix.store.s3 import S3Store
-from goldmatrix.tensors import Tensor
 
 _TRANSFERS = 8
 _DOWNLOAD_ATTEMPTS = 2

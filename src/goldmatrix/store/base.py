@@ -8,8 +8,8 @@ import shutil
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.files import replacing, write_text
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.files import replacing, write_text
 
 
 def file_name(pack: str) -> str:

@@ -12,8 +12,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from goldmatrix.errors import UsageError
-from goldmatrix.files import replacing
+from goldmatrix.core.errors import UsageError
+from goldmatrix.core.files import replacing
 
 FORMAT = 1
 SETTINGS = ("tolerances", "known-issues")

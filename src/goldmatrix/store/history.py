@@ -11,8 +11,8 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from goldmatrix.errors import UnavailableError, UsageError
-from goldmatrix.logins import without_logins
+from goldmatrix.core.errors import UnavailableError, UsageError
+from goldmatrix.portable.secrets import without_logins
 
 # Looser than the reader of locks, so that one with a merge conflict or a newer format still keeps its packs.
 _PACK = re.compile(rb"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")

@@ -13,8 +13,8 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
-from goldmatrix.errors import UsageError
-from goldmatrix.files import read_text, write_text
+from goldmatrix.core.errors import UsageError
+from goldmatrix.core.files import read_text, write_text
 
 FORMAT = 1
 REFERENCE = "reference"

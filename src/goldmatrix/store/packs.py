@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from goldmatrix import tensors
-from goldmatrix.errors import UnavailableError
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.portable import tensors
+from goldmatrix.portable.tensors import Tensor
 from goldmatrix.store.base import LostError
-from goldmatrix.tensors import Tensor
 
 FORMAT = "1"
 PACK_BYTES = 8 << 20

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from goldmatrix.errors import UnavailableError, UsageError
+from goldmatrix.core.errors import UnavailableError, UsageError
 from goldmatrix.store.base import Holding, file_name, missing, pack_named
 
 if TYPE_CHECKING:

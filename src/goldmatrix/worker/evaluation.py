@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple
 
 import torch
 
-from goldmatrix import invariants, tensors
-from goldmatrix.protocol import INVARIANTS_OUTPUT
-from goldmatrix.worker.collect import Case
-from goldmatrix.worker.context import Context
-from goldmatrix.worker.gpu_use import GpuUse
-from goldmatrix.worker.outputs import capture, from_numpy
-from goldmatrix.worker.stream import seed_of
-from goldmatrix.worker.switches import Switches
+from goldmatrix import invariants
+from goldmatrix.portable import tensors
+from goldmatrix.portable.protocol import INVARIANTS_OUTPUT
+from goldmatrix.worker.cases.collection import Case
+from goldmatrix.worker.cases.context import Context
+from goldmatrix.worker.cases.outputs import capture, from_numpy
+from goldmatrix.worker.cases.random_stream import seed_of
+from goldmatrix.worker.devices.gpu_use import GpuUse
+from goldmatrix.worker.devices.switches import Switches
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Tensors
-    from goldmatrix.worker.conditioning import Jitter
+    from goldmatrix.portable.tensors import Tensors
+    from goldmatrix.worker.reference.rough_envelope import Jitter
 
 
 class Run(NamedTuple):
@@ -28,7 +29,7 @@ class Run(NamedTuple):
     from_numpy: tuple[str, ...] = ()
     blank: tuple[str, ...] = ()  # the outputs that hold no finite value, though the case doesn't allow that
     has_float_inputs: bool = False
-    has_ways: bool = False  # it called t.alike
+    ways: tuple[tuple[str, ...], ...] = ()  # the names that each call of t.alike got
     left_gpu_idle: bool = False
 
 
@@ -80,6 +81,6 @@ class Evaluator:
             tuple(from_numpy(returned)),
             () if reference else tuple(tensors.blank(outputs, t._allowed)),
             t._has_float_inputs,
-            t._has_ways,
+            tuple(t._ways),
             left_gpu_idle,
         )

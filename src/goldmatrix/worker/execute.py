@@ -12,19 +12,20 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple
 
 import torch
 
-from goldmatrix import tensors
-from goldmatrix.logins import Mask
-from goldmatrix.protocol import SCRIPT_FILE, Arithmetic, Order, Outcome, Trace
-from goldmatrix.worker.api import DefinitionError, InvariantError, Skipped
-from goldmatrix.worker.collect import Case
-from goldmatrix.worker.context import Context
+from goldmatrix.portable import tensors
+from goldmatrix.portable.envelope import Envelope
+from goldmatrix.portable.protocol import SCRIPT_FILE, Order, Outcome, Trace
+from goldmatrix.portable.secrets import Mask
+from goldmatrix.worker.cases.collection import Case
+from goldmatrix.worker.cases.context import Context
+from goldmatrix.worker.cases.decorator import DefinitionError, InvariantError, Skipped
+from goldmatrix.worker.cases.outputs import capture
+from goldmatrix.worker.devices.switches import Switches
 from goldmatrix.worker.evaluation import Evaluator, Run
-from goldmatrix.worker.outputs import capture
-from goldmatrix.worker.reference import OurFaultError, Reference
-from goldmatrix.worker.switches import Switches
+from goldmatrix.worker.reference.compute import OurFaultError, Reference
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Tensors
+    from goldmatrix.portable.tensors import Tensors
 
 _ATEN_NAMES = {
     "float16": "Half",
@@ -45,7 +46,7 @@ _NO_KERNEL = {
 
 class _Done(NamedTuple):
     run: Run
-    envelopes: dict[str, Tensors] | None = None
+    envelopes: dict[str, Envelope] | None = None
     decisions: Tensors | None = None
     is_rerun: bool = False
 
@@ -69,7 +70,7 @@ class Executor:
         start = time.perf_counter()
         try:
             done = self._carry_out(order, case)
-            steps = self._trace(order, case) if order.task == "trace" and not case.group else ()
+            steps = self._trace(order, case) if order.task == "trace" and not case.group else None
         except Skipped as skipped:
             return Outcome(case.id, "skipped", time.perf_counter() - start, str(skipped))
         except InvariantError as broken:
@@ -87,7 +88,9 @@ class Executor:
             return Outcome(case.id, status, time.perf_counter() - start, describe(error))
         seconds = time.perf_counter() - start
         # Outside the try: a full disk is no fault of the case.
-        saved = {key: tensors.save(self._folder, e) for key, e in (done.envelopes or {}).items() if e}
+        saved = {
+            key: tensors.save(self._folder, e.to_tensors()) for key, e in (done.envelopes or {}).items() if e
+        }
         return Outcome(
             case.id,
             "ok",
@@ -100,6 +103,7 @@ class Executor:
             decisions=tensors.save(self._folder, done.decisions) if done.decisions else "",
             trace=steps,
             blank=done.run.blank,
+            ways=done.run.ways,
             left_gpu_idle=done.run.left_gpu_idle,
             is_rerun=done.is_rerun,
         )
@@ -107,23 +111,23 @@ class Executor:
     def _carry_out(self, order: Order, case: Case) -> _Done:
         if order.task in ("run", "trace"):
             return _Done(self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext()))
-        arithmetics = [Arithmetic(*fields) for fields in order.arithmetics]
         if order.task == "reference":
             reference = Reference(self._evaluator, case)
             run = reference.compute()
-            return _Done(run, reference.envelopes(run, arithmetics), is_rerun=reference.is_rerun(run))
-        from goldmatrix.worker.jumps import Following, Jumps
-        from goldmatrix.worker.replay import replayed
+            return _Done(run, reference.envelopes(run, order.arithmetics), is_rerun=reference.is_rerun(run))
+        from goldmatrix.worker.reference.branches import Branches, Following
+        from goldmatrix.worker.reference.replay import replayed
 
         if order.task == "record":
-            jumps = Jumps()
+            jumps = Branches()
             run = self._evaluator.evaluate(case, case.definition.function, Following(jumps))
             if not jumps.decisions:
                 raise Skipped("its decisions are made inside fused kernels")
             return _Done(run, decisions=capture(jumps.decisions))
         decisions, _ = tensors.read(tensors.path_in(self._folder, order.decisions))
         evaluate = Reference(self._evaluator, case).case_in_float64
-        return _Done(Run(replayed(evaluate, case.dtype, arithmetics[0], decisions, order.reach)))
+        replay = replayed(evaluate, case.dtype, order.arithmetics[0], decisions, order.reach)
+        return _Done(Run(replay.to_tensors()))
 
     def _trace(self, order: Order, case: Case) -> Trace:
         from goldmatrix.worker.trace import Places, trace
@@ -139,7 +143,7 @@ class Executor:
             self._folder.with_name(SCRIPT_FILE),
             "cuda" if self._switches.emulated else self._device,
         )
-        return trace(run, case.dtype, Arithmetic(*order.arithmetics[0]), script, device, order.failed)
+        return trace(run, case.dtype, order.arithmetics[0], script, device, order.failed)
 
 
 def describe(error: BaseException) -> str:

@@ -16,10 +16,10 @@ import traceback
 from pathlib import Path
 from typing import Callable, Collection
 
-from goldmatrix import protocol
-from goldmatrix.logins import Mask, encodable, holds_secret
-from goldmatrix.protocol import Event, Job, Order, Ready, Refused, Started
-from goldmatrix.worker.masking import masked
+from goldmatrix.portable import protocol
+from goldmatrix.portable.protocol import Event, Job, Order, Ready, Refused, Started
+from goldmatrix.portable.secrets import Mask, encodable, holds_secret
+from goldmatrix.worker.masking import masked_json
 
 # The controller enforces time limits. The alarm only ends a worker whose controller was killed.
 _ORPHAN_SECONDS = 60
@@ -33,7 +33,7 @@ def main(folder: Path) -> None:
     with (folder / protocol.EVENTS_FILE).open("a", encoding="utf-8", buffering=1) as events:
 
         def log(event: Event) -> None:
-            events.write(protocol.encode_event(masked(event, mask)))
+            events.write(json.dumps(masked_json(event, mask)) + "\n")
 
         try:
             _serve(job, folder, log)
@@ -51,11 +51,11 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     # Imported here, so that a stack whose torch doesn't load is reported like any other fault.
     import torch
 
-    from goldmatrix.worker.collect import load_suite
+    from goldmatrix.worker.cases.collection import load_suite
+    from goldmatrix.worker.devices.fingerprint import gpu_fault, survey
+    from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
     from goldmatrix.worker.execute import Executor, describe
-    from goldmatrix.worker.fingerprint import gpu_fault, survey
     from goldmatrix.worker.ranks import Ranks
-    from goldmatrix.worker.switches import HAS_DISPATCH_MODES, Switches
 
     gc.freeze()
     gc.enable()
@@ -68,7 +68,7 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     switches = Switches(device, job.precision, job.threads, job.emulated)
     found = survey(device, switches)
     if job.device == "best" and device == "cpu" and (torch.version.cuda or torch.version.hip):
-        found["gpu_fault"] = gpu_fault() or "it finds no GPU"
+        found = dataclasses.replace(found, gpu_fault=gpu_fault() or "it finds no GPU")
 
     sys.path[1:1] = job.pythonpath
     sys.dont_write_bytecode = True
@@ -83,10 +83,10 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
             traceback.print_exc()
             return log(Refused(describe(error), True))
         switches.denormals.note(f"once the suite {name} is imported")
-    found["flushes_denormals"] = switches.denormals.cause
+    found = dataclasses.replace(found, flushes_denormals=switches.denormals.cause)
     if fault := _unfit_id(cases):
         return log(Refused(fault, True))
-    log(Ready(found, [case.info()._asdict() for case in cases.values()], unloadable))
+    log(Ready(found, [case.info() for case in cases.values()], unloadable))
 
     executor = Executor(device, switches, Path(job.tensors))
     ranks = Ranks(dataclasses.replace(job, device=device, precision=switches.precision))
@@ -114,7 +114,7 @@ def _unfit_id(ids: Collection[str]) -> str:
 
 
 def _gpu_obstacle() -> str:
-    from goldmatrix.worker.fingerprint import gpu_fault, lacking_kernels
+    from goldmatrix.worker.devices.fingerprint import gpu_fault, lacking_kernels
 
     if fault := gpu_fault():
         return f"this cell needs a GPU, but its torch can use none: {fault}"
@@ -127,7 +127,7 @@ def _await_orders(path: Path, parent: int) -> list[Order]:
         if os.getppid() != parent:
             return []
         time.sleep(0.002)
-    return [Order(**fields) for fields in json.loads(path.read_text(encoding="utf-8"))]
+    return [Order.from_json(fields) for fields in json.loads(path.read_text(encoding="utf-8"))]
 
 
 def _is_poisoned() -> bool:

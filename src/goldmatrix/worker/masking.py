@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable
 
-from goldmatrix.logins import Mask, encodable
-from goldmatrix.protocol import Event
-
-AnyEvent = TypeVar("AnyEvent", bound=Event)
+from goldmatrix.portable.protocol import Event, event_to_json
+from goldmatrix.portable.secrets import Mask, encodable
 
 # The controller matches these against its own, so a variable's value must not change them.
-_IDENTIFIERS = {"case", "cases", "status", "digest", "inputs", "envelopes", "decisions", "fingerprint"}
+_IDENTIFIERS = {
+    "event",
+    "case",
+    "cases",
+    "status",
+    "digest",
+    "inputs",
+    "envelopes",
+    "decisions",
+    "fingerprint",
+}
 
 
-def masked(event: AnyEvent, mask: Mask) -> AnyEvent:
-    fields = {
-        name: _each_text(value, encodable if name in _IDENTIFIERS else mask)
-        for name, value in vars(event).items()
-        if value
+def masked_json(event: Event, mask: Mask) -> dict[str, Any]:
+    return {
+        name: value and _each_text(value, encodable if name in _IDENTIFIERS else mask)
+        for name, value in event_to_json(event).items()
     }
-    return dataclasses.replace(event, **fields)
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:

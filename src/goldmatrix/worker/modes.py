@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from goldmatrix.worker.operators import is_view, name_of, written_arguments
+from goldmatrix.worker.reference.operators import is_view, name_of, written_arguments
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

@@ -18,12 +18,12 @@ from typing import Any, Sequence
 import torch
 import torch.distributed as dist
 
-from goldmatrix import tensors
-from goldmatrix.protocol import Job, Order, Outcome, suite_of
-from goldmatrix.worker.api import Group
-from goldmatrix.worker.collect import Case, load_suite
+from goldmatrix.portable import tensors
+from goldmatrix.portable.protocol import Job, Order, Outcome, suite_of
+from goldmatrix.worker.cases.collection import Case, load_suite
+from goldmatrix.worker.cases.decorator import Group
+from goldmatrix.worker.devices.switches import Switches
 from goldmatrix.worker.execute import Executor
-from goldmatrix.worker.switches import Switches
 
 # How long the other ranks get to report, once one has failed. They may be waiting for it for ever.
 _STRAGGLER_SECONDS = 2

@@ -26,7 +26,7 @@ from _sweep.operands import (
 )
 from _sweep.table import FLOATS, SINGLE, each, family
 from _sweep.tables.common import sigmoid, softplus
-from goldmatrix.worker.stream import rounded
+from goldmatrix.worker.cases.random_stream import rounded
 
 SIZES = {
     "empty": (0, 3, 2, 2),

@@ -6,10 +6,10 @@ import html
 import json
 from pathlib import Path
 
+from goldmatrix.core.results import Results
 from goldmatrix.report import summary
 from goldmatrix.report.html.content import content
 from goldmatrix.report.markdown import as_markdown
-from goldmatrix.results import Results
 
 _FOLDER = Path(__file__).parent
 

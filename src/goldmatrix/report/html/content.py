@@ -3,12 +3,12 @@
 import math
 from typing import Any, get_args
 
-from goldmatrix.cell import DEFAULT_THREADS
+from goldmatrix.core.cell import DEFAULT_THREADS
+from goldmatrix.core.results import HISTOGRAM_EDGES, CaseResult, CellResult, Comparison, Results, Verdict
+from goldmatrix.core.sentences import LOOKS_LIKE_TF32, fault_line, moves, some, tally, title
 from goldmatrix.report import summary, wording
-from goldmatrix.report.kinds import kind_sentence
+from goldmatrix.report.differences import kind_sentence
 from goldmatrix.report.stack import stack_facts
-from goldmatrix.results import HISTOGRAM_EDGES, CaseResult, CellResult, Comparison, Results, Verdict
-from goldmatrix.sentences import LOOKS_LIKE_TF32, fault
 
 Data = dict[str, Any]
 
@@ -43,18 +43,16 @@ _RANKS = {cause: rank for rank, cause in enumerate(_CAUSES)}
 def content(results: Results, run: str) -> Data:
     texts: dict[str, int] = {"": 0}
     rows = [_rows(results, cell, texts) for cell in results.cells]
-    notes = [(note, wording.some(subjects)) for note, subjects in summary.notes(results).items()]
+    notes = [(note, some(subjects)) for note, subjects in summary.notes(results).items()]
     return {
         "headline": summary.headline(results),
         "status": summary.overall(results),
         "about": f"{results.started}, {results.seconds:,.0f} s, goldmatrix {results.goldmatrix}",
-        "emulated": summary.EMULATED * any(cell.emulated for cell in results.cells),
+        "emulated": summary.EMULATED if any(cell.emulated for cell in results.cells) else "",
         "notSelected": summary.not_selected(results.not_selected) if results.not_selected else "",
         "cells": [_cell(cell) | {"rows": own} for cell, own in zip(results.cells, rows, strict=True)],
-        "culprits": [(text, wording.some(cases)) for text, cases in summary.culprits(results)][
-            :_MOST_REMARKS
-        ],
-        "unrun": [(heading, why.replace("\n  ", "\n")) for heading, why in summary.unrun(results.cells)],
+        "culprits": [(text, some(cases)) for text, cases in summary.culprits(results)][:_MOST_REMARKS],
+        "unrun": [(heading, why.replace("\n  ", "\n")) for heading, why in summary.not_run(results.cells)],
         "notes": notes[:_MOST_REMARKS],
         "groups": _groups(results, run),
         "edges": HISTOGRAM_EDGES,
@@ -65,22 +63,20 @@ def content(results: Results, run: str) -> Data:
 
 def _cell(cell: CellResult) -> Data:
     axes = cell.axes
-    hardware = axes.get("gpu") or axes.get("cpu") or "this machine"
+    hardware = wording.hardware_of(cell) or "this machine"
     usual = {"build": "pip", "threads": str(DEFAULT_THREADS), "precision": "default"}
     stack = [
-        value if axis in ("build", "precision", "image") else f"{wording.title(axis)} {value}"
+        value if axis in ("build", "precision", "image") else f"{title(axis)} {value}"
         for axis, value in axes.items()
         if axis not in ("gpu", "cpu") and value != usual.get(axis)
     ]
     return {
-        "id": cell.id,
-        "hardware": " ".join(
-            filter(None, ["emulated" * cell.emulated, hardware, cell.node and f"on {cell.node}"])
-        ),
-        "stack": " · ".join(stack) or "installed",
+        "id": cell.title,
+        "hardware": f"{hardware} on {cell.node}" if cell.node else hardware,
+        "stack": cell.name or " · ".join(stack) or "installed",
         "status": cell.status,
         "emulated": cell.emulated,
-        "tally": ", ".join(filter(None, [wording.tally(cell.counts()), _unjudged(cell)])),
+        "tally": ", ".join(filter(None, [tally(cell.counts()), _unjudged(cell)])),
         "facts": ({"target": cell.target} if cell.target else {}) | stack_facts(cell),
     }
 
@@ -115,7 +111,7 @@ def _groups(results: Results, run: str) -> list[Data]:
     groups: dict[tuple[str, str], list[tuple[CellResult, CaseResult]]] = {}
     failures = sorted(summary.failures(results), key=lambda pair: -_margin(pair[1]))
     for cell, case in failures:
-        groups.setdefault((_cause(case), wording.moves(case.changed)), []).append((cell, case))
+        groups.setdefault((_cause(case), moves(case.changed)), []).append((cell, case))
     numbers, shown, room = {cell.id: number for number, cell in enumerate(results.cells)}, [], _MOST_CARDS
     for (cause, changed), members in sorted(groups.items(), key=lambda item: _RANKS[item[0][0]]):
         cards = members[: max(room // 2, _FEWEST_IN_A_GROUP)]
@@ -123,7 +119,7 @@ def _groups(results: Results, run: str) -> list[Data]:
         shown.append(
             {
                 "title": _CAUSES[cause],
-                "changed": wording.some(changed.split("; "), 1),
+                "changed": some(changed.split("; "), 1),
                 "count": len(members),
                 "cards": [
                     _card(results, cell, case, run) | {"cell": numbers[cell.id]} for cell, case in cards
@@ -147,30 +143,25 @@ def _cause(case: CaseResult) -> str:
 
 def _card(results: Results, cell: CellResult, case: CaseResult, run: str) -> Data:
     drawn = [c for c in case.comparisons if c.difference and c.difference.histogram]
-    lines = [line for line in case.reason.splitlines() if not any(line == _line(c) for c in drawn)]
+    drawn.sort(key=lambda comparison: -comparison.severity)
+    lines = [line for line in case.reason.splitlines() if not any(line == fault_line(c) for c in drawn)]
     return {
         "id": case.id,
         "verdict": case.verdict,
         "margin": _margin(case),
         "where": wording.cell_title(cell, results.cells),
         "lines": [line[:2000] for line in (*lines, *case.notes)],
-        "changed": [
-            (wording.title(key), old or "none", new or "none") for key, (old, new) in case.changed.items()
-        ],
+        "changed": [(title(key), old or "none", new or "none") for key, (old, new) in case.changed.items()],
         "sameStack": case.verdict == "failed" and case.has_golden and any(c.fault for c in case.comparisons),
         "outputs": list(map(_output, drawn)),
         "next": wording.next_command(results, cell, case, run),
     }
 
 
-def _line(comparison: Comparison) -> str:
-    return f"{comparison.output}: {fault(comparison)}"
-
-
 def _output(comparison: Comparison) -> Data:
     assert comparison.difference is not None
     return {
-        "line": _line(comparison),
+        "line": fault_line(comparison),
         "kind": kind_sentence(comparison, comparison.difference),
         "shape": comparison.difference.shape,
         "histogram": comparison.difference.histogram,

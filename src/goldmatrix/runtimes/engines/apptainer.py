@@ -12,10 +12,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.files import write_text
-from goldmatrix.logins import without_secrets
-from goldmatrix.results import Image
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.files import write_text
+from goldmatrix.core.results import Image
+from goldmatrix.portable.secrets import without_secrets
 from goldmatrix.runtimes.base import Launch, Poll
 from goldmatrix.runtimes.engines.base import (
     Builder,
@@ -139,8 +139,8 @@ class Apptainer(Engine):
             ]
             command += ["--no-privs"] * (os.geteuid() == 0)
             command += [] if launch.network else _without_network()
-            # It binds every GPU, or silently none. CUDA_VISIBLE_DEVICES chooses, and the worker checks.
-            command += ["--nv"] * bool(launch.gpus)
+            if access := launch.gpu_access:
+                command += access.apptainer_options
             command += [image.file, "python3", *launch.arguments]
             with process_group(command, forwards_signals=True, env=variables, stdout=log.pipe) as process:
                 yield client_poller(process, [255], f"Apptainer can't run python3 in {image.name}", log)

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.results import Image
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.results import Image
 from goldmatrix.runtimes.base import Launch, MaskedLog, Poll, last_lines, short_digest
 from goldmatrix.runtimes.process import Ran
+from goldmatrix.vendors import VENDORS
 
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 SHARED_MEMORY = "2g"  # the default of 64 MB is too little for NCCL and for data loaders
@@ -127,8 +128,8 @@ def container_name() -> str:
 
 
 def container_variables(launch: Launch) -> dict[str, str]:
-    # NVIDIA's images ask its runtime for every GPU through this variable.
-    return {"HOME": "/tmp", "USER": "goldmatrix", **launch.variables, "NVIDIA_VISIBLE_DEVICES": "void"}
+    of_vendors = {name: value for vendor in VENDORS for name, value in vendor.container_variables.items()}
+    return {"HOME": "/tmp", "USER": "goldmatrix", **launch.variables, **of_vendors}
 
 
 def container_workdir(launch: Launch) -> str:

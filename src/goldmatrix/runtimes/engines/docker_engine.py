@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.logins import without_logins
-from goldmatrix.results import Image
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.results import Image
+from goldmatrix.portable.secrets import without_logins
 from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, MaskedLog, Poll
 from goldmatrix.runtimes.engines.base import (
     SHARED_MEMORY,
@@ -105,8 +105,8 @@ class Docker(Builder):
         from docker.errors import NotFound
 
         doing, name = f"Docker can't run python3 in {image.name}", container_name()
-        if launch.gpus:
-            doing += " on the GPU (that needs the NVIDIA Container Toolkit; --runtime venv doesn't)"
+        if access := launch.gpu_access:
+            doing += f" on the GPU (that needs {access.requirements['docker']})"
         with _faults(doing):
             try:
                 created = self._client.containers.create(image.id, name=name, **self._options(launch))
@@ -122,18 +122,21 @@ class Docker(Builder):
 
         # In a rootless engine it is root who owns files as the caller.
         rootless = any("rootless" in option for option in self._client.info().get("SecurityOptions") or [])
-        gpus = {"NVIDIA_VISIBLE_DEVICES": ",".join(launch.gpus)} if launch.gpus else {}
+        variables, requests = container_variables(launch), []
+        if access := launch.gpu_access:
+            variables |= access.docker_variables
+            uuids = [gpu.uuid for gpu in launch.gpus]
+            requests = [DeviceRequest(device_ids=uuids, capabilities=[list(access.docker_capabilities)])]
         return {
             "entrypoint": ["python3"],
             "command": list(launch.arguments),
-            "environment": container_variables(launch) | gpus,
+            "environment": variables,
             "use_config_proxy": False,
             "working_dir": container_workdir(launch),
             "user": "0:0" if rootless else f"{os.getuid()}:{os.getgid()}",
             "mounts": [Mount(str(path), str(path), "bind", only) for path, only in launch.mounts.items()],
             "network_mode": "default" if launch.network else "none",
-            "device_requests": [DeviceRequest(device_ids=list(launch.gpus), capabilities=[["gpu"]])]
-            * bool(launch.gpus),
+            "device_requests": requests,
             "shm_size": SHARED_MEMORY,
             "init": True,  # as process 1, the worker would ignore signals
             "log_config": LogConfig(type="json-file"),

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.results import Image
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.results import Image
 from goldmatrix.runtimes.base import STOP_GRACE_SECONDS, Launch, Poll
 from goldmatrix.runtimes.engines.base import (
     SHARED_MEMORY,
@@ -94,13 +94,14 @@ class Podman(Builder):
             *mount_options(launch),
         ]
         command += ["--network=none"] * (not launch.network)
-        command += [f"--device=nvidia.com/gpu={uuid}" for uuid in launch.gpus]
+        if access := launch.gpu_access:
+            command += access.podman_options
         for key, value in container_variables(launch).items():
             # Any user can read a command line. Given a name alone, Podman takes the value from ours.
             is_passed = key in launch.passed and os.environ.get(key) == value
             command.append(f"--env={key}" if is_passed else f"--env={key}={value}")
         command += ["--entrypoint=python3", image.id, *launch.arguments]
-        hint = " on the GPU (that needs 'nvidia-ctk cdi generate', from 1.15 on)" * bool(launch.gpus)
+        hint = f" on the GPU (that needs {access.requirements['podman']})" if access else ""
         with launch.open_log() as log, process_group(command, stdout=log.pipe) as process:
             try:
                 failure = f"Podman can't run python3 in {image.name}{hint}"

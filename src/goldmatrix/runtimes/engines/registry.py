@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from goldmatrix.errors import UnavailableError
+from goldmatrix.core.errors import UnavailableError
 from goldmatrix.runtimes.engines.base import content_id
 from goldmatrix.runtimes.engines.names import qualified, repository_of
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.files import write_text
-from goldmatrix.logins import without_logins
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.files import write_text
+from goldmatrix.portable.secrets import without_logins
 from goldmatrix.runtimes.base import last_lines
 from goldmatrix.runtimes.process import ask, run_logged
 

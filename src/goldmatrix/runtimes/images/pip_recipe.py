@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from goldmatrix.cell import version_matches
-from goldmatrix.errors import UnavailableError
-from goldmatrix.files import shipped
-from goldmatrix.results import Image
+from goldmatrix.core.cell import version_matches
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.files import shipped
+from goldmatrix.core.results import Image
+from goldmatrix.runtimes.images.provider import ImageProvider
 from goldmatrix.runtimes.images.system import System
-from goldmatrix.runtimes.images.workshop import Workshop
 from goldmatrix.runtimes.packages import Packages
 
 PIP_STEPS = ("pip.Dockerfile", "sitecustomize.py")
@@ -36,28 +36,28 @@ class PipRecipe:
         steps = steps_digest(*PIP_STEPS)
         return {**self.packages.ingredients, "base": self.base, "machine": machine(), "steps": steps}
 
-    def build(self, workshop: Workshop, name: str, labels: Mapping[str, str]) -> None:
-        base = workshop.base(self.base, "Set images.base, or use --runtime venv")
-        install(self.packages, base, workshop, name, {**labels, **base_labels(base)})
+    def build(self, provider: ImageProvider, name: str, labels: Mapping[str, str]) -> None:
+        base = provider.base(self.base, "Set images.base, or use --runtime venv")
+        install(self.packages, base, provider, name, {**labels, **base_labels(base)})
 
 
 def install(
-    packages: Packages, base: Image, workshop: Workshop, name: str, labels: Mapping[str, str]
+    packages: Packages, base: Image, provider: ImageProvider, name: str, labels: Mapping[str, str]
 ) -> None:
-    system, pythons = System.of(base, workshop), packages.wheel.pythons
+    system, pythons = System.of(base, provider), packages.wheel.pythons
     if pythons and not any(version_matches(wanted, system.python) for wanted in pythons):
         raise UnavailableError(
             f"{base.name} has Python {system.python}, but this cell needs {' or '.join(pythons)}. "
             "Change images.base; {python} in it stands for the version"
         )
-    with tempfile.TemporaryDirectory(dir=workshop.cache, prefix=".partial-") as context:
-        workshop.say(f"getting the wheels of {packages.wheel}")
-        _download(packages, system, Path(context, "wheels"), workshop.log)
+    with tempfile.TemporaryDirectory(dir=provider.cache, prefix=".partial-") as context:
+        provider.say(f"getting the wheels of {packages.wheel}")
+        _download(packages, system, Path(context, "wheels"), provider.log)
         for step in PIP_STEPS:
             shutil.copyfile(shipped("images") / step, Path(context, step.removeprefix("pip.")))
-        workshop.say(f"building {name}, which later runs reuse")
-        built = workshop.engine.add_wheels(base, Path(context), name, labels, workshop.log)
-        workshop.require(built, f"the build of {name} failed")
+        provider.say(f"building {name}, which later runs reuse")
+        built = provider.engine.add_wheels(base, Path(context), name, labels, provider.log)
+        provider.require(built, f"the build of {name} failed")
 
 
 def _download(packages: Packages, system: System, folder: Path, log: Path) -> None:

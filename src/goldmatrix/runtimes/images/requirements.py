@@ -12,12 +12,12 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.results import Image
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.results import Image
 from goldmatrix.runtimes.base import Launch, alone, last_lines, short_digest
 from goldmatrix.runtimes.engines.base import Container
+from goldmatrix.runtimes.images.provider import ImageProvider
 from goldmatrix.runtimes.images.system import System
-from goldmatrix.runtimes.images.workshop import Workshop
 from goldmatrix.runtimes.packages import Index, describe_requirements
 
 _SURVEY = """
@@ -46,29 +46,29 @@ class _Survey(BaseModel, defer_build=True):
 
 
 def with_requirements(
-    image: Image, requirements: Sequence[str], index: Index, workshop: Workshop
+    image: Image, requirements: Sequence[str], index: Index, provider: ImageProvider
 ) -> Container:
     if not requirements:
-        return Container(workshop.engine, image)
+        return Container(provider.engine, image)
     digest = short_digest([image.id, describe_requirements(requirements), index.ingredients])
-    folder = workshop.cache / "requirements" / digest
-    with alone(folder.with_suffix(".lock"), "these requirements", workshop.say):
+    folder = provider.cache / "requirements" / digest
+    with alone(folder.with_suffix(".lock"), "these requirements", provider.say):
         if not folder.exists():
-            workshop.say(f"installing worker.requirements for {image.name}, which later runs reuse")
+            provider.say(f"installing worker.requirements for {image.name}, which later runs reuse")
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
-                _install(image, requirements, index, workshop, Path(scratch)).rename(folder)
+                _install(image, requirements, index, provider, Path(scratch)).rename(folder)
     pythonpath = json.loads((folder / _SURVEY_FILE).read_bytes())["pythonpath"]
-    return Container(workshop.engine, image, folder / _PACKAGES_FOLDER, pythonpath)
+    return Container(provider.engine, image, folder / _PACKAGES_FOLDER, pythonpath)
 
 
 def _install(
-    image: Image, requirements: Sequence[str], index: Index, workshop: Workshop, scratch: Path
+    image: Image, requirements: Sequence[str], index: Index, provider: ImageProvider, scratch: Path
 ) -> Path:
-    system, log = System.of(image, workshop), workshop.log
+    system, log = System.of(image, provider), provider.log
     result, wheels = scratch / "result", scratch / "wheels"
     (result / _PACKAGES_FOLDER).mkdir(parents=True)
     launch = Launch(["-c", _SURVEY, str(result / _SURVEY_FILE)], Path("/"), log, writable=[result])
-    if not Container(workshop.engine, image).run(launch):
+    if not Container(provider.engine, image).run(launch):
         raise UnavailableError(f"python3 can't list the packages of {image.name}:{last_lines(log, 3)}")
     survey = _Survey.model_validate_json((result / _SURVEY_FILE).read_bytes())
 

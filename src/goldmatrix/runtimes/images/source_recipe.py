@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from goldmatrix.cell import numbers
-from goldmatrix.errors import UnavailableError
-from goldmatrix.files import shipped
+from goldmatrix.core.cell import numbers
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.files import shipped
 from goldmatrix.runtimes.base import Launch, alone, last_lines, short_digest
 from goldmatrix.runtimes.engines.base import Container, proxies
 from goldmatrix.runtimes.images.checkout import Checkout
 from goldmatrix.runtimes.images.pip_recipe import PIP_STEPS, install, steps_digest
+from goldmatrix.runtimes.images.provider import BASE_LABEL, ImageProvider
 from goldmatrix.runtimes.images.system import System
 from goldmatrix.runtimes.images.toolchain import Toolchain
-from goldmatrix.runtimes.images.workshop import BASE_LABEL, Workshop
 from goldmatrix.runtimes.packages import Packages, describe_requirements, numpy_for
 from goldmatrix.runtimes.process import usable_cores
 
@@ -77,38 +77,38 @@ class SourceRecipe:
             settings |= {"USE_SYSTEM_NCCL": "1", "USE_STATIC_NCCL": "0"}
         return settings | dict(self.variables)
 
-    def build(self, workshop: Workshop, name: str, labels: Mapping[str, str]) -> None:
-        workshop = workshop.with_builder()
+    def build(self, provider: ImageProvider, name: str, labels: Mapping[str, str]) -> None:
+        provider = provider.with_builder()
         # The base brings the compilers and the headers.
         digest = short_digest([self._of_the_wheel, labels[BASE_LABEL]])
-        folder = workshop.cache / "wheels" / f"{self.packages.title}-{digest}"
-        with alone(folder.with_name(f"{folder.name}.lock"), "this wheel", workshop.say):
-            if folder.exists() and not workshop.rebuild:
-                workshop.say(f"reusing the wheel in {folder}")
+        folder = provider.cache / "wheels" / f"{self.packages.title}-{digest}"
+        with alone(folder.with_name(f"{folder.name}.lock"), "this wheel", provider.say):
+            if folder.exists() and not provider.rebuild:
+                provider.say(f"reusing the wheel in {folder}")
             else:
-                self._compile(workshop, folder)
-        libraries = self.toolchain.stage("libraries", workshop, self.packages.index)
+                self._compile(provider, folder)
+        libraries = self.toolchain.stage("libraries", provider, self.packages.index)
         packages = dataclasses.replace(self.packages, built=next(folder.glob("torch-*.whl")))
-        install(packages, libraries, workshop, name, labels)
+        install(packages, libraries, provider, name, labels)
 
-    def _compile(self, workshop: Workshop, result: Path) -> None:
+    def _compile(self, provider: ImageProvider, result: Path) -> None:
         """A failure leaves its folder, for a look at CMake's logs."""
-        work, compiler_cache = workshop.cache / "builds" / result.name, workshop.cache / "ccache"
+        work, compiler_cache = provider.cache / "builds" / result.name, provider.cache / "ccache"
         shutil.rmtree(work, ignore_errors=True)
         compiler_cache.mkdir(exist_ok=True)
-        workshop.say(f"checking out {self.checkout.commit[:12]}")
-        self.checkout.make(work / "source", workshop.log)
+        provider.say(f"checking out {self.checkout.commit[:12]}")
+        self.checkout.make(work / "source", provider.log)
         self._check_version(work / "source" / "version.txt")
-        toolchain = self.toolchain.stage("toolchain", workshop, self.packages.index)
+        toolchain = self.toolchain.stage("toolchain", provider, self.packages.index)
         system, tools, index = (
-            System.of(toolchain, workshop),
+            System.of(toolchain, provider),
             self._tools(work / "source"),
             self.packages.index,
         )
-        index.require([*system.download(work / "requirements"), *tools], "the build's tools", workshop.log)
-        system.complete(work / "requirements", tools, index, workshop.log)
+        index.require([*system.download(work / "requirements"), *tools], "the build's tools", provider.log)
+        system.complete(work / "requirements", tools, index, provider.log)
         shutil.copyfile(shipped("images") / "compile_torch.py", work / "compile_torch.py")
-        workshop.say(f"compiling torch, which can take hours. Its log is {workshop.log}")
+        provider.say(f"compiling torch, which can take hours. Its log is {provider.log}")
         settings = {
             **proxies(),
             "MAX_JOBS": str(_jobs()),
@@ -117,9 +117,9 @@ class SourceRecipe:
         }
         script, writable = str(work / "compile_torch.py"), [work, compiler_cache]
         # Some releases fetch parts of themselves, such as NCCL, while they build.
-        launch = Launch([script], work, workshop.log, settings, writable=writable, network=True)
-        if not Container(workshop.engine, toolchain).run(launch):
-            lines = _first_errors(workshop.log) + last_lines(workshop.log, 4)
+        launch = Launch([script], work, provider.log, settings, writable=writable, network=True)
+        if not Container(provider.engine, toolchain).run(launch):
+            lines = _first_errors(provider.log) + last_lines(provider.log, 4)
             raise UnavailableError(f"torch failed to compile in {work}:{lines}")
         if not list(work.glob("wheel/torch-*.whl")):
             raise UnavailableError(f"the build in {work} gave no wheel named torch. Check the source's url")

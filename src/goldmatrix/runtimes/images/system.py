@@ -12,12 +12,12 @@ from typing import NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from goldmatrix.cell import numbers
-from goldmatrix.errors import UnavailableError
-from goldmatrix.results import Image
+from goldmatrix.core.cell import numbers
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.results import Image
 from goldmatrix.runtimes.base import Launch, last_lines
 from goldmatrix.runtimes.engines.base import Container
-from goldmatrix.runtimes.images.workshop import Workshop
+from goldmatrix.runtimes.images.provider import ImageProvider
 from goldmatrix.runtimes.packages import Index, pip_download
 
 _DESCRIBE = (
@@ -33,11 +33,11 @@ class System(NamedTuple):
     glibc: str
 
     @classmethod
-    def of(cls, image: Image, workshop: Workshop) -> "System":
-        worked = Container(workshop.engine, image).run(Launch(["-c", _DESCRIBE], Path("/"), workshop.log))
-        answers = re.findall(r'(?m)^\[".*"\]$', workshop.log.read_text(errors="replace"))
+    def of(cls, image: Image, provider: ImageProvider) -> "System":
+        worked = Container(provider.engine, image).run(Launch(["-c", _DESCRIBE], Path("/"), provider.log))
+        answers = re.findall(r'(?m)^\[".*"\]$', provider.log.read_text(errors="replace"))
         if not (worked and answers):
-            raise UnavailableError(f"python3 fails in the image {image.name}:{last_lines(workshop.log, 3)}")
+            raise UnavailableError(f"python3 fails in the image {image.name}:{last_lines(provider.log, 3)}")
         return cls(*json.loads(answers[-1]))
 
     def download(self, folder: Path) -> list[str]:

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from goldmatrix.errors import UnavailableError
-from goldmatrix.files import shipped
-from goldmatrix.results import Image
+from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.files import shipped
+from goldmatrix.core.results import Image
 from goldmatrix.runtimes.base import short_digest
 from goldmatrix.runtimes.engines.base import Build, Builder
 from goldmatrix.runtimes.engines.names import NO_REGISTRY
 from goldmatrix.runtimes.images.pip_recipe import base_labels, machine, steps_digest
-from goldmatrix.runtimes.images.workshop import Workshop
+from goldmatrix.runtimes.images.provider import ImageProvider
 from goldmatrix.runtimes.packages import Index
 
 _STEPS = ("source.Dockerfile", "install_packages.sh", "pin_libraries.py")
@@ -46,20 +46,20 @@ class Toolchain:
             "steps": steps_digest(*_STEPS),
         }
 
-    def stage(self, stage: str, workshop: Workshop, index: Index) -> Image:
-        engine = workshop.engine
+    def stage(self, stage: str, provider: ImageProvider, index: Index) -> Image:
+        engine = provider.engine
         assert isinstance(engine, Builder)
-        base = workshop.base(self.base, "Set images.source_base")
+        base = provider.base(self.base, "Set images.source_base")
         name = f"{NO_REGISTRY}/{stage}:{short_digest([self.ingredients, base.id])}"
-        with workshop.alone(name):
+        with provider.alone(name):
             if found := engine.find(name):
                 return found
-            workshop.say(f"installing the {stage} on {self.base}")
-            with tempfile.TemporaryDirectory(dir=workshop.cache, prefix=".partial-") as context:
-                self._fill(Path(context), index, workshop.log)
+            provider.say(f"installing the {stage} on {self.base}")
+            with tempfile.TemporaryDirectory(dir=provider.cache, prefix=".partial-") as context:
+                self._fill(Path(context), index, provider.log)
                 build = Build(name, Path(context), {"BASE": base.id}, base_labels(base), stage, network=True)
-                workshop.require(engine.build(build, workshop.log), f"the build of the {stage} failed")
-        return workshop.ready(name)
+                provider.require(engine.build(build, provider.log), f"the build of the {stage} failed")
+        return provider.ready(name)
 
     def _fill(self, context: Path, index: Index, log: Path) -> None:
         recipe = context / "recipe"

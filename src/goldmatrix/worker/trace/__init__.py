@@ -5,11 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable, ContextManager
 
-from goldmatrix.protocol import Arithmetic, Trace
-from goldmatrix.worker.switches import HAS_DISPATCH_MODES
-from goldmatrix.worker.trace.audit import Audit
+from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.protocol import Trace
+from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
 from goldmatrix.worker.trace.modules import CheckingModules
 from goldmatrix.worker.trace.places import Places
+from goldmatrix.worker.trace.step_checker import Audit
 
 __all__ = ["Places", "trace"]
 

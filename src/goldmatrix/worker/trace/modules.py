@@ -10,8 +10,8 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from goldmatrix.worker.trace.audit import Audit, Subject, Widen, leaves, mapped, without_indices
 from goldmatrix.worker.trace.script import Script
+from goldmatrix.worker.trace.step_checker import Audit, Subject, Widen, leaves, mapped, without_indices
 
 
 class CheckingModules:

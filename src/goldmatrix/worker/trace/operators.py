@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from goldmatrix.worker.modes import Call, OperatorMode, in_backward_pass
-from goldmatrix.worker.operators import name_of
-from goldmatrix.worker.trace.audit import Audit, Subject, Widen, leaves, mapped, without_indices
+from goldmatrix.worker.reference.operators import name_of
 from goldmatrix.worker.trace.places import Place
 from goldmatrix.worker.trace.script import Script, literal
+from goldmatrix.worker.trace.step_checker import Audit, Subject, Widen, leaves, mapped, without_indices
 
 _UNDEFINED = re.compile("empty|^resize|^set$|^record_stream")
 _ATTENTION = re.compile("_scaled_dot_product_(flash|efficient|cudnn)_attention")

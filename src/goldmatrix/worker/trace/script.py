@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Sequence
 import numpy as np
 import torch
 
-from goldmatrix.worker.switches import allows_tf32
+from goldmatrix.worker.devices.switches import allows_tf32
 
 if TYPE_CHECKING:
-    from goldmatrix.tensors import Array
+    from goldmatrix.portable.tensors import Array
 
 # More than this goes in a file beside the script.
 _MOST_EMBEDDED_BYTES = 1 << 18

@@ -1,0 +1,71 @@
+"""The groups of options that several commands share. Each command's own class builds on them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from goldmatrix.core.errors import UsageError
+
+SELECTORS = ("gpu", "cpu", "torch", "build", "cuda", "cudnn", "nccl", "precision", "cell")
+
+
+def listed(given: Sequence[str]) -> list[str]:
+    """The values of an option that may be repeated, and may hold a list: --gpu a100,h100 --gpu l4."""
+    return [part.strip() for text in given for part in text.split(",")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A field has the name of its option: ``pass_env`` is --pass-env."""
+
+    def arguments(self, *names: str) -> list[str]:
+        """The command line that would set these fields."""
+        words = []
+        for name in names:
+            flag, value = "-k" if name == "keyword" else f"--{name.replace('_', '-')}", getattr(self, name)
+            if value is True:
+                words.append(flag)
+            elif value:
+                for item in value if isinstance(value, list | tuple) else [value]:
+                    words += [flag, str(item)]
+        return words
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectOptions(Options):
+    matrix: Path | None = None
+    golden: Path | None = None
+    store: str | None = None
+    pass_env: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keywords(Options):
+    keyword: Sequence[str] = ()
+
+    def matches(self, name: str) -> bool:
+        return not self.keyword or any(text.lower() in name.lower() for text in self.keyword)
+
+    def require_keywords(self, names: Collection[str], what: str) -> None:
+        """Each -k must be part of one of ``names``. ``what`` says what those are, such as "case's id"."""
+        for text in self.keyword:
+            if not any(text.lower() in name.lower() for name in names):
+                raise UsageError(f"-k '{text}' is part of no {what}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selectors(Options):
+    gpu: Sequence[str] = ()
+    cpu: Sequence[str] = ()
+    torch: Sequence[str] = ()
+    build: Sequence[str] = ()
+    cuda: Sequence[str] = ()
+    cudnn: Sequence[str] = ()
+    nccl: Sequence[str] = ()
+    precision: Sequence[str] = ()
+    cell: Sequence[str] = ()
+    runner: Sequence[str] = ()
+    all: bool = False
+
+    def selectors(self) -> dict[str, Sequence[str]]:
+        return {name: getattr(self, name) for name in SELECTORS if getattr(self, name)}

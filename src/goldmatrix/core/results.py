@@ -1,0 +1,327 @@
+"""results.json: all that a run found out. Reports are made from this alone."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from goldmatrix.core.errors import UsageError
+from goldmatrix.core.files import read_text, write_text
+from goldmatrix.portable.fingerprint import Fingerprint
+from goldmatrix.portable.protocol import suite_of
+
+FORMAT = 1
+FILE_NAME = "results.json"
+CELLS_FOLDER, TENSORS_FOLDER = "cells", "tensors"
+NOT_REACHED = "the run ended before this cell"
+HISTOGRAM_EDGES = [10 ** (step / 2) for step in range(-4, 13)]
+
+STACK_SUITE = "goldmatrix"  # in the ids of the checks that a stack gets before any case
+
+Verdict = Literal[
+    "identical", "close", "new", "inconclusive", "unproved", "stale", "failed", "known", "error", "skipped"
+]
+AGREEING = ("identical", "close", "new")  # the verdicts that find nothing wrong and nothing vague
+_NEEDING_GOLDEN = ("new", "inconclusive", "unproved")
+Against = Literal["golden", "reference", "invariants"]
+Fault = Literal["values", "nonfinite", "shape", "dtype", "missing", "extra"]
+
+
+class _Record(BaseModel):
+    # JSON has no NaN or infinity, so they are written as strings.
+    model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
+
+
+class Element(_Record):
+    index: list[int]
+    actual: int | float
+    expected: int | float
+    limit: float
+
+
+class Difference(_Record):
+    """The kind of difference that one output shows."""
+
+    kind: Literal[
+        "rounding",
+        "ill-conditioning",
+        "precision",
+        "elements",
+        "scale",
+        "offset",
+        "nonfinite",
+        "widespread",
+        "structure",
+    ]
+    amount: float = 0.0  # the number of elements, the offset, or the factor less one
+    relative: float = 0.0  # the norm of the error, over that of the output
+    shape: list[int] = []
+    spans: list[tuple[int, int]] = []  # for each side, the first and the last index that is past the limit
+    histogram: list[int] = []  # the elements whose margin is up to each of HISTOGRAM_EDGES, and then the rest
+    # The output as a matrix whose columns are its last dimension, in blocks. A digit is the ninths of its
+    # block that are past the limit, rounded up.
+    map: list[str] = []
+
+
+class Comparison(_Record):
+    """One output, compared with its golden or its reference."""
+
+    output: str
+    against: Against
+    fault: Fault | None = None
+    tolerance: Literal["derived", "fixed", "override", "exact"] = "exact"
+    margin: float = 0.0  # error over limit: past 1 is a failure
+    rms_margin: float = 0.0
+    bias_margin: float = 0.0  # of the error that all elements have in common, under a fixed rule
+    sensitivity: float | None = None  # the smallest relative error of all elements that would fail
+    noise: float = 0.0  # the RMS of the expected rounding, as a share of the output's RMS
+    elements: int = 0
+    past: int = 0
+    misplaced: int = 0  # of those past the limit, the ones where either side is NaN or infinite
+    is_unchecked: bool = False  # it differs where it has no limit
+    worst: Element | None = None
+    inconclusive: bool = False
+    found: str = ""  # the shape or dtype, if that is the fault
+    wanted: str = ""
+    difference: Difference | None = None  # for a case's worst outputs
+
+    @property
+    def severity(self) -> float:
+        """Its margin, which is infinite for another shape, dtype or name."""
+        return math.inf if self.fault and not self.worst else self.margin
+
+
+class ComputedReference(_Record):
+    digest: str
+    envelopes: dict[str, str]
+    stack: dict[str, str]
+    is_rerun: bool = False  # it ran in the case's own dtypes, so on the kernels that a CPU cell tests
+
+
+class BranchReplay(_Record):
+    """The digests from a branch replay. results.json calls it the second look."""
+
+    envelope: str  # of the Replay
+    rerun: str  # of the outputs of the run in which the decisions were recorded
+
+
+class Produced(_Record):
+    """What a case gave. The digests name files in the run's ``tensors`` folder."""
+
+    digest: str
+    inputs: str
+    source: str
+    dtype: str
+    has_reference: bool
+    has_formula: bool = False  # its reference is another function than the case itself
+    invariants: int = 0
+    blank: list[str] = []  # the outputs that hold no finite value, though the case doesn't allow that
+    ways: list[list[str]] = []  # the names that each call of t.alike got
+    reference: ComputedReference | None = None
+    reference_fault: str = ""
+    reference_fault_is_ours: bool = False
+    second_look: BranchReplay | None = None
+    second_look_fault: str = ""
+
+
+class CaseResult(_Record):
+    id: str
+    verdict: Verdict
+    reason: str = ""
+    seconds: float = 0.0
+    margin: float | None = None  # of the worst output; None if no values were compared
+    sensitivity: float | None = None  # of the least sensitive output
+    ended: str = ""  # if it gave no outputs: invariant, raised, crash, timeout, gone or skipped
+    evidence: list[Against] = Field(default_factory=list)
+    has_golden: bool = False
+    comparisons: list[Comparison] = Field(default_factory=list)
+    figures: dict[str, float | str] = Field(default_factory=dict)  # measured by the case, and not judged
+    notes: list[str] = Field(default_factory=list)
+    changed: dict[str, tuple[str, str]] = Field(default_factory=dict)  # since the golden: before and now
+    known_issues: list[str] = Field(default_factory=list)  # the places of the entries that expect a failure
+    produced: Produced | None = None
+
+    @model_validator(mode="after")
+    def _migrate(self) -> Self:
+        """Results from before there was ``unproved`` have ``new`` in its place."""
+        if self.verdict == "new" and self.produced and not self.evidence:
+            self.verdict = "unproved"
+        return self
+
+    @property
+    def suite(self) -> str:
+        return suite_of(self.id)
+
+
+class Unjudged(_Record):
+    """A case that was selected, and has no verdict."""
+
+    id: str
+    reason: str
+
+
+class Image(_Record):
+    name: str
+    id: str  # the digest of its configuration, or of its SIF file
+    digest: str = ""  # by which its registry knows it
+    bytes: int = 0
+    labels: dict[str, str] = {}
+    file: str = ""  # its SIF
+    converted_from: str = ""  # the id of the Docker or Podman image behind that
+
+
+class BatchJob(_Record):
+    id: str = ""  # empty if it was never accepted
+    node: str = ""
+    state: str = ""  # as Slurm last gave it
+    fault: str = ""  # why it did not run to its end
+    log: str = ""  # in the run's folder
+
+
+class CellResult(_Record):
+    id: str
+    name: str = ""  # as the user gave its stack, with --python or --module
+    axes: dict[str, str] = {}
+    target: str = ""
+    emulated: bool = False
+    runner: str = ""
+    node: str = ""  # under --each-node, which adds @node to the id
+    # Such as 2/4, until the shards are merged.
+    shard: Annotated[str, StringConstraints(pattern=r"^([1-9][0-9]{0,3}/[1-9][0-9]{0,3})?$")] = ""
+    selection: str = ""  # a digest of the cases that the shards share out
+    jobs: list[BatchJob] = []
+    runtime: str = ""
+    image: Image | None = None
+    gpus: list[str] = []  # the UUIDs of those that it ran on
+    fingerprint: Annotated[Fingerprint, PlainSerializer(Fingerprint.to_json)] = Fingerprint()
+    status: Literal["passed", "failed", "unrun"] = "unrun"
+    reason: str = ""
+    complete: bool = False  # every selected case has a verdict
+    seconds: float = 0.0
+    notes: list[str] = []
+    cases: list[CaseResult] = []
+    unjudged: list[Unjudged] = []
+    rerun: list[str] = []  # the arguments that select this cell again
+
+    @property
+    def title(self) -> str:
+        """What reports call it."""
+        return self.name or self.id
+
+    @property
+    def planned_id(self) -> str:
+        return self.id.removesuffix(f"@{self.node}")
+
+    def counts(self, suite: str | None = None) -> Counter[Verdict]:
+        return Counter(case.verdict for case in self.cases if suite in (None, case.suite))
+
+    def conclude(self, gates: "Gates") -> None:
+        """Set the status. A cell that is not complete has its reason already."""
+        if any(map(gates.fail, self.cases)):
+            self.status = "failed"
+            return
+        unproved = self._what_is_unproved()
+        self.status = "passed" if self.complete and not unproved else "unrun"
+        if self.status == "unrun":
+            self.reason = self.reason or unproved
+
+    def _what_is_unproved(self) -> str:
+        if unproved := [case for case in self.cases if case.verdict == "unproved"]:
+            return (
+                f"{len(unproved):,} of its {len(self.cases):,} cases proved nothing, such as {unproved[0].id}"
+            )
+        proved = {case.suite for case in self.cases if case.evidence and case.verdict != "inconclusive"}
+        if idle := list(dict.fromkeys(case.suite for case in self.cases if case.suite not in proved)):
+            suites = ", ".join(idle)
+            return (
+                f"every selected case of {suites} was skipped, inconclusive or a known error, "
+                "so that proves nothing"
+            )
+        return "" if self.cases else "no case was judged"
+
+
+class Gates(_Record):
+    """Which verdicts fail a run, beyond those that always do."""
+
+    require_golden: bool = False
+    strict: bool = False
+    exact: bool = False
+
+    def fail(self, case: CaseResult) -> bool:
+        return (
+            case.verdict in ("failed", "stale", "error")
+            or (self.require_golden and case.verdict in _NEEDING_GOLDEN and not case.has_golden)
+            or (self.strict and case.verdict == "inconclusive")
+            or (self.exact and case.verdict in ("close", "inconclusive") and case.has_golden)
+        )
+
+
+class Blame(_Record):
+    """What separates the cells in which some cases fail from those in which they pass."""
+
+    cases: list[str]
+    axes: dict[str, list[str]]  # with their values in the cells that fail
+    # one: a single axis does. together: two do, but neither alone. any: each of several does.
+    relation: Literal["one", "together", "any", "none"]
+    next_cell: dict[str, str] = {}  # the axes of a cell that would tell more
+
+
+class OddNode(_Record):
+    """A node that gave other bits than the nodes like it, in every rerun."""
+
+    cell: str  # without its node
+    node: str
+    peers: list[str]
+    cases: list[str]
+    changed: dict[str, tuple[str, str]] = {}  # on its peers, and on it
+
+
+class Results(_Record):
+    format: int = FORMAT
+    goldmatrix: str = ""
+    started: str = ""
+    seconds: float = 0.0
+    interrupted: bool = False
+    gates: Gates = Gates()
+    suites: dict[str, str] = {}  # name: as --suite takes it
+    cells: list[CellResult] = []
+    not_selected: dict[str, str] = {}  # cell: why it was left out
+    blame: list[Blame] = []
+    odd_nodes: list[OddNode] = []
+    downloaded_bytes: int = 0
+
+    @property
+    def exit_code(self) -> int:
+        statuses = {cell.status for cell in self.cells}
+        return 1 if "failed" in statuses else 0 if statuses == {"passed"} else 3
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / FILE_NAME, self.model_dump_json(indent=1) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Results":
+        path = folder / FILE_NAME
+        text = read_text(path, 1 << 30)
+        try:
+            number = _Header.model_validate_json(text).format
+            if number > FORMAT:
+                raise UsageError(f"{path}: format {number} needs a newer goldmatrix. Upgrade it.")
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"]))
+            raise UsageError(f"{path}: not the results of a run: {place} {fault['msg']}.") from None
+
+
+class _Header(_Record):
+    format: int

@@ -1,0 +1,204 @@
+"""``explain``: says why a case differs, from the run's tensors and by running the case again in its cell."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from goldmatrix.core.cell import changes
+from goldmatrix.core.errors import UnavailableError, UsageError, suggest
+from goldmatrix.core.progress import Progress
+from goldmatrix.core.results import (
+    AGREEING,
+    TENSORS_FOLDER,
+    CaseResult,
+    CellResult,
+    Comparison,
+    Difference,
+    Produced,
+    Results,
+)
+from goldmatrix.core.sentences import some
+from goldmatrix.diagnose.options import ExplainOptions
+from goldmatrix.judge import Evidence, Judge, envelope_of, verdict
+from goldmatrix.portable.protocol import SCRIPT_FILE, Order, Outcome, Ready, Trace
+from goldmatrix.portable.tensors import Tensor, path_in
+from goldmatrix.project.options import CellOptions, options_of_rerun
+from goldmatrix.project.project import Project
+from goldmatrix.project.selection import select
+from goldmatrix.run import run_folder
+from goldmatrix.run.evidence import EvidenceLoader
+from goldmatrix.run.own_files import EXPLAIN_FOLDER, clear_explanation
+from goldmatrix.runners.local.supervisor import share_out
+from goldmatrix.runners.local.workers import CellWorkers
+from goldmatrix.store import Locks, read_loose
+
+# Of several cells, the one whose verdict comes first here is explained.
+_INTEREST = (
+    *("failed", "known", "stale", "error", "unproved"),
+    *("inconclusive", "close", "new", "identical", "skipped"),
+)
+
+
+@dataclass
+class Explanation:
+    cell: CellResult
+    case: CaseResult
+    differences: Sequence[tuple[Comparison, Difference]] = ()
+    other_inputs: bool = False
+    changes: dict[str, dict[str, tuple[str, str]]] = field(
+        default_factory=dict
+    )  # by what they are compared with
+    obstacle: str = ""  # why the case can't be run again
+    rerun: Sequence[Comparison] = ()  # the rerun against the run, if their bits differ
+    trace: Trace | None = None
+    script: Path | None = None
+    float64_moved: bool = False  # today's float64 result is not the stored reference
+
+    @property
+    def failed(self) -> bool:
+        return any(comparison.fault for comparison, _ in self.differences)
+
+
+def explain(given: ExplainOptions) -> Explanation:
+    results, folder = run_folder.load(given.run)
+    cell, case = _find(results, given.case, given)
+    explanation = Explanation(cell, case)
+    if case.produced is None:
+        return explanation
+    options = options_of_rerun(cell.rerun, given, given.runtime)
+    project = Project(options)
+    loader = EvidenceLoader(project, Locks(project.golden), cell, folder / TENSORS_FOLDER)
+    evidence = loader.evidence(case.id, case.produced)
+    explanation.differences = _differences(verdict(evidence, thorough=True))
+    recorded = evidence.golden or evidence.stored
+    explanation.other_inputs = recorded is not None and recorded.inputs != case.produced.inputs
+    explanation.changes = _changes(results, cell, case, loader)
+    try:
+        rerun = _Rerun(
+            project, loader, explanation, options, results.suites[case.suite], folder, given.timeout
+        )
+        rerun.carry_out(case.produced, evidence)
+    except (UnavailableError, UsageError) as error:
+        explanation.obstacle = str(error)
+    return explanation
+
+
+def _find(results: Results, name: str, given: ExplainOptions) -> tuple[CellResult, CaseResult]:
+    cells = run_folder.chosen_cells(given.cell, results)
+    ids = list(dict.fromkeys(case.id for cell in cells for case in cell.cases))
+    matching = dict.fromkeys([name] if name in ids else [i for i in ids if name.strip().lower() in i.lower()])
+    pairs = [(cell, case) for cell in cells for case in cell.cases if case.id in matching]
+    if not pairs:
+        raise UsageError(f"the run has no verdict for '{name}'. {suggest(name, ids[:2000]) if ids else ''}")
+    failing = list(dict.fromkeys(case.id for _, case in pairs if results.gates.fail(case)))
+    if len(matching) > 1 and len(failing) != 1:
+        raise UsageError(f"'{name}' is part of several ids. Name one: {some(failing or list(matching), 5)}.")
+    return min(pairs, key=lambda pair: (not results.gates.fail(pair[1]), _INTEREST.index(pair[1].verdict)))
+
+
+def _differences(case: CaseResult) -> list[tuple[Comparison, Difference]]:
+    """The differences from the reference, unless only the golden finds a fault."""
+    sides = [[c for c in case.comparisons if c.against == against] for against in ("reference", "golden")]
+    chosen = next((side for side in sides if any(c.fault for c in side)), sides[0] or sides[1])
+    return [(c, c.difference) for c in chosen if c.difference]
+
+
+def _changes(
+    results: Results, cell: CellResult, case: CaseResult, loader: EvidenceLoader
+) -> dict[str, dict[str, tuple[str, str]]]:
+    """What differs from the stack behind the expected outputs, and from the nearest cell that passes."""
+    assert case.produced is not None
+    found = {}
+    if golden := loader.golden(case.id):
+        found["the golden's stack"] = changes(golden.recorded.stack, loader.stack)
+    elif reference := loader.stored_reference(case.id, case.produced):
+        found["the reference's stack"] = changes(reference.recorded.stack, loader.stack)
+    passing = {
+        f"{other.title}, which passes": changes(
+            *(c.fingerprint.stack(with_target=True) for c in (other, cell))
+        )
+        for other in results.cells
+        if any(c.id == case.id and c.verdict in AGREEING for c in other.cases)
+    }
+    if passing and case.verdict not in AGREEING:
+        found.update([min(passing.items(), key=lambda item: len(item[1]))])
+    return found
+
+
+class _Rerun:
+    """Runs the case again with each step checked, and fills in the explanation as it goes."""
+
+    def __init__(
+        self,
+        project: Project,
+        loader: EvidenceLoader,
+        explanation: Explanation,
+        options: CellOptions,
+        suite: str,
+        run: Path,
+        timeout: float | None,
+    ) -> None:
+        self._project, self._loader, self._explanation = project, loader, explanation
+        self._case, self._seconds = explanation.case, timeout or project.local.worker.reference_timeout
+        suites = project.suites([suite])
+        (assignment, *_), _ = select(project, options)
+        if assignment.obstacle:
+            raise UnavailableError(assignment.obstacle)
+        label = hashlib.sha256(f"{explanation.cell.id} {self._case.id}".encode()).hexdigest()[:8]
+        self._folder = run.resolve() / EXPLAIN_FOLDER / label
+        try:
+            clear_explanation(self._folder)
+            (self._folder / TENSORS_FOLDER).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UnavailableError(
+                f"can't write in {run}: {error.strerror}. Copy the run elsewhere"
+            ) from None
+        runtime = project.provisioner.prepare(
+            assignment.cell, assignment.runner, self._folder / "install.log", Progress().say
+        )
+        self._workers = CellWorkers(project.local, assignment.cell, runtime, suites, self._folder)
+
+    def carry_out(self, produced: Produced, evidence: Evidence) -> None:
+        explanation, loader = self._explanation, self._loader
+        outcome = self._order(
+            Order(self._case.id, self._seconds, "trace", [loader.arithmetic], failed=explanation.failed)
+        )
+        if outcome.inputs != produced.inputs:
+            raise UnavailableError("the case now draws other inputs than in the run. Run it again")
+        judge = Judge(
+            self._project.policy, loader.target, self._case.id, produced.dtype, envelope_of(evidence)
+        )
+        if outcome.digest != produced.digest:
+            explanation.rerun = judge.compare(self._load(outcome), evidence.outputs, "golden")
+        explanation.trace = outcome.trace
+        if (self._folder / SCRIPT_FILE).exists():
+            explanation.script = self._folder / SCRIPT_FILE
+        if evidence.stored and explanation.failed and not (explanation.trace and explanation.trace.wrong):
+            today = self._load(self._order(Order(self._case.id, self._seconds, "reference")))
+            drift = judge.compare(today, evidence.stored.tensors, "reference")
+            explanation.float64_moved = any(comparison.fault for comparison in drift)
+
+    def _order(self, order: Order) -> Outcome:
+        def check(ready: Ready) -> None:
+            if order.case not in {case.id for case in ready.cases}:
+                raise UnavailableError(
+                    next(iter(ready.unloadable.values()), "its suite no longer has this case")
+                )
+            if order.task == "trace":
+                found = (self._explanation.cell.fingerprint, ready.fingerprint)
+                if moved := changes(*(fingerprint.stack(with_target=True) for fingerprint in found)):
+                    self._explanation.changes["the run, in the rerun below"] = moved
+
+        outcomes: list[Outcome] = []
+        if order.task == "reference":
+            share_out([order], self._workers.on_cpu(order.task, [0]), outcomes.append, check)
+        else:
+            with self._workers.in_cell(order.task, self._workers.most_gpus) as worker:
+                share_out([order], [worker], outcomes.append, check)
+        if outcomes[0].status != "ok":
+            raise UnavailableError(outcomes[0].message)
+        return outcomes[0]
+
+    def _load(self, outcome: Outcome) -> dict[str, Tensor]:
+        return read_loose(path_in(self._folder / TENSORS_FOLDER, outcome.digest), outcome.digest)

@@ -1,0 +1,1 @@
+"""Records goldens, and lists, compares, verifies, moves and deletes them."""

@@ -1,0 +1,164 @@
+"""An envelope: how far rounding alone can move each element of a case's outputs.
+
+The worker measures it in worker/reference, and the judge turns it into limits. Both exchange and store it as
+named tensors. Locks pin the digests of those, so their names and dtypes must not change.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from goldmatrix.portable.tensors import Tensor
+
+if TYPE_CHECKING:
+    from goldmatrix.portable.tensors import Tensors
+
+# Raise this whenever worker/reference would measure other envelopes for the same case.
+ENVELOPE_METHOD = 2
+
+
+class Arithmetic(NamedTuple):
+    """What a target's hardware may do, beyond IEEE rounding in any order. Each has its own envelopes."""
+
+    matmul_bits: int = 24
+    convolution_bits: int = 24
+    tensor_cores: bool = False
+    half_reductions: bool = False
+
+    @property
+    def fewest_bits(self) -> int:
+        return min(self.matmul_bits, self.convolution_bits)
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys under which a lock stores its envelope: one for each method so far, the newest first."""
+        name = f"mm{self.matmul_bits}-conv{self.convolution_bits}"
+        if self.tensor_cores:
+            name += "-cores"
+        if self.half_reductions:
+            name += "-half"
+        return [f"v{method}-{name}" for method in range(ENVELOPE_METHOD, 0, -1)]
+
+    @property
+    def rough_keys(self) -> list[str]:
+        return [f"{key}-rough" for key in self.keys]
+
+    @property
+    def key(self) -> str:
+        return self.keys[0]
+
+    @property
+    def rough_key(self) -> str:
+        return self.rough_keys[0]
+
+    @classmethod
+    def of_key(cls, key: str) -> Arithmetic | None:
+        found = re.fullmatch(r"v\d+-mm(\d+)-conv(\d+)(-cores)?(-half)?(-rough)?", key)
+        return cls(int(found[1]), int(found[2]), bool(found[3]), bool(found[4])) if found else None
+
+
+class Spread(NamedTuple):
+    """How one output varied over float64 runs that imitate the rounding of the case's dtype."""
+
+    # Each element's standard deviation. It is infinite where rounding can give any value, as at a near tie.
+    sigma: Tensor
+    freedom: float  # the number of independent errors in the output
+
+
+class RoughSpread(NamedTuple):
+    """How one output varied when only the inputs were rounded. It stands in where there can be no Spread."""
+
+    moved: Tensor
+    bits: int | None  # of float32's significand, the fewest that the case's operators may keep
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """For one case under one arithmetic, by output. An empty one is false.
+
+    The last three fields are for a case with branch points: operators such as ReLU, max or topk, at which a
+    rounding error can flip a decision, and move an output much further than rounding does.
+    """
+
+    spreads: dict[str, Spread] = field(default_factory=dict)
+    rough: dict[str, RoughSpread] = field(default_factory=dict)
+    reshaped: frozenset[str] = frozenset()  # rounding can change their shapes, as that of x[x > 0]
+    flips: int | None = None  # how many decisions the noisy runs flipped
+    reach: list[float] | None = None  # for each branch point, the widest gap to a tie that rounding bridges
+    steady: dict[str, Spread] = field(default_factory=dict)  # from runs without flips, where that is narrower
+
+    def __bool__(self) -> bool:
+        return bool(self.spreads or self.rough) or self.flips is not None
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        tensors = {f"reshaped/{name}": _tensor(True, "bool") for name in self.reshaped}
+        for name, (sigma, freedom) in self.spreads.items():
+            tensors.update({f"sigma/{name}": sigma, f"freedom/{name}": _tensor(freedom, "float32")})
+        for name, (sigma, freedom) in self.steady.items():
+            tensors.update({f"steady/{name}": sigma, f"steady-freedom/{name}": _tensor(freedom, "float32")})
+        for name, (moved, bits) in self.rough.items():
+            tensors[f"moved/{name}"] = moved
+            if bits is not None:
+                tensors[f"bits/{name}"] = _tensor(bits, "int64")
+        if self.flips is not None:
+            tensors["jumps"] = _tensor(self.flips, "int64")
+        if self.reach is not None:
+            tensors["reach"] = _tensor(self.reach, "float64")
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors) -> Envelope:
+        def spreads(sigma: str, freedom: str) -> dict[str, Spread]:
+            parts = _by_output(tensors, sigma).items()
+            return {name: Spread(part, float(tensors[f"{freedom}/{name}"].data)) for name, part in parts}
+
+        bits = {name: int(part.data) for name, part in _by_output(tensors, "bits").items()}
+        return cls(
+            spreads=spreads("sigma", "freedom"),
+            rough={name: RoughSpread(m, bits.get(name)) for name, m in _by_output(tensors, "moved").items()},
+            reshaped=frozenset(_by_output(tensors, "reshaped")),
+            flips=int(tensors["jumps"].data) if "jumps" in tensors else None,
+            reach=_reach(tensors),
+            steady=spreads("steady", "steady-freedom"),
+        )
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The result of a branch replay: the case in float64, with the decisions that the judged run made.
+
+    It holds no limit, since the code under test must not set its own.
+    """
+
+    shifts: dict[str, Tensor]  # by output: how far the accepted flips move the reference
+    accepted: int = 0  # flips that rounding can explain
+    refused: int = 0
+    reach: list[float] | None = None  # that it was allowed
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        return {
+            **{f"shift/{name}": shift for name, shift in self.shifts.items()},
+            "flips": _tensor([self.accepted, self.refused], "int64"),
+            "reach": _tensor(self.reach, "float64"),
+        }
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors) -> Replay:
+        accepted, refused = tensors["flips"].data.tolist()
+        return cls(_by_output(tensors, "shift"), accepted, refused, _reach(tensors))
+
+
+def _by_output(tensors: Tensors, kind: str) -> dict[str, Tensor]:
+    return {key.partition("/")[2]: tensors[key] for key in tensors if key.startswith(f"{kind}/")}
+
+
+def _reach(tensors: Tensors) -> list[float] | None:
+    return tensors["reach"].values().tolist() if "reach" in tensors else None
+
+
+def _tensor(value: object, dtype: str) -> Tensor:
+    return Tensor.from_values(np.array(value), dtype)

@@ -1,0 +1,155 @@
+"""The messages between the controller and a worker. They are JSON files in one folder.
+
+The worker reads ``job.json``, logs ``Ready`` and waits. The controller checks the fingerprint, then
+writes ``orders.json``. The worker logs a ``Started`` and an ``Outcome`` for each order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Mapping, NamedTuple, Sequence, Union
+
+from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.fingerprint import Fingerprint
+
+JOB_FILE = "job.json"
+ORDERS_FILE = "orders.json"
+EVENTS_FILE = "events.jsonl"
+SCRIPT_FILE = "reproduce.py"  # beside the folder of the tensors
+
+INVARIANTS_OUTPUT = "invariants_hold"  # the one output of a case that checks invariants and returns nothing
+
+
+def suite_of(case_id: str) -> str:
+    return case_id.partition("::")[0]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a worker needs in order to start."""
+
+    device: str  # torch's name for its type, or "best"
+    precision: str
+    threads: int
+    suites: dict[str, str]  # name: file
+    pythonpath: list[str]
+    tensors: str  # the folder for outputs
+    emulated: str = ""  # the architecture of a GPU that the CPU stands in for
+
+
+@dataclass(frozen=True)
+class Order:
+    """One task for one case.
+
+    - run: run the case.
+    - reference: compute its reference, and an envelope for each of ``arithmetics``.
+    - record: run the case, and save the decisions that it makes at its branch points.
+    - replay: run it in float64 with those decisions.
+    - trace: run the case, and repeat each of its steps in float64.
+    """
+
+    case: str
+    seconds: float
+    task: Literal["run", "reference", "record", "replay", "trace"] = "run"
+    arithmetics: Sequence[Arithmetic] = ()
+    decisions: str = ""  # for a replay: their digest
+    reach: Sequence[float] = ()  # for a replay: as in Envelope
+    failed: bool = False  # for a trace: it must then check whole modules too, if no operator is wrong
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Order:
+        return cls(**{**fields, "arithmetics": [Arithmetic(*values) for values in fields["arithmetics"]]})
+
+
+class CaseInfo(NamedTuple):
+    id: str
+    dtype: str
+    source: str  # the digest of its code
+    has_reference: bool
+    timeout: float | None
+    gpus: int  # how many it needs in a GPU cell
+    has_formula: bool = False  # its reference is another function than the case itself
+
+
+class Step(NamedTuple):
+    """One call of an operator or a module, compared with float64 on the same inputs."""
+
+    name: str
+    module: str
+    source: str
+    backward: bool
+    error: float  # its norm, over that of the output
+    margin: float  # the error over its limit
+
+
+class Trace(NamedTuple):
+    level: str  # operator or module
+    checked: int
+    faults: int
+    wrong: list[Step]  # the first few
+    lossiest: list[Step]
+    unchecked: list[str]
+    reproduced: bool  # the script of the first wrong step fails too
+
+
+@dataclass(frozen=True)
+class Ready:
+    fingerprint: Fingerprint
+    cases: list[CaseInfo]
+    unloadable: dict[str, str]  # suite: why this stack can't import it
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The worker can't go on."""
+
+    message: str
+    users_fault: bool
+
+
+@dataclass(frozen=True)
+class Started:
+    case: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    # ok, skipped, no-kernel, invariant, raised, crash or timeout; for a reference, also our-fault
+    status: str
+    seconds: float
+    message: str = ""
+    digest: str = ""  # of the outputs
+    inputs: str = ""  # their digest
+    envelopes: dict[str, str] = field(default_factory=dict)  # Arithmetic.key: digest
+    figures: dict[str, float | str] = field(default_factory=dict)
+    invariants: int = 0  # how many were checked
+    decisions: str = ""
+    trace: Trace | None = None
+    blank: Sequence[str] = ()  # the outputs that hold no finite value, though the case doesn't allow that
+    ways: Sequence[Sequence[str]] = ()  # the names that each call of t.alike got
+    left_gpu_idle: bool = False
+    is_rerun: bool = False  # the reference ran in the case's own dtypes, so on the kernels under test
+
+
+Event = Union[Ready, Refused, Started, Outcome]
+_EVENTS = {kind.__name__: kind for kind in (Ready, Refused, Started, Outcome)}
+
+
+def event_to_json(event: Event) -> dict[str, Any]:
+    fields = {"event": type(event).__name__, **vars(event)}
+    return {**fields, "fingerprint": event.fingerprint.to_json()} if isinstance(event, Ready) else fields
+
+
+def event_from_json(given: Mapping[str, Any]) -> Event:
+    fields = dict(given)
+    kind = _EVENTS[fields.pop("event")]
+    if kind is Ready:
+        fields["fingerprint"] = Fingerprint.from_json(fields["fingerprint"])
+        fields["cases"] = [CaseInfo(*values) for values in fields["cases"]]
+    elif fields.get("trace"):
+        trace = Trace(*fields["trace"])
+        wrong, lossiest = ([Step(*values) for values in steps] for steps in (trace.wrong, trace.lossiest))
+        fields["trace"] = trace._replace(wrong=wrong, lossiest=lossiest)
+    event: Event = kind(**fields)
+    return event

@@ -1,0 +1,1 @@
+"""A user's project: its matrix, its suites, its images, and the cells that a command selects."""

@@ -1,0 +1,113 @@
+"""A user's project: its matrix, its suites and its golden folder, found and checked."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from goldmatrix.core import yamlfile
+from goldmatrix.core.errors import UsageError
+from goldmatrix.core.files import cache_folder, shipped, within
+from goldmatrix.core.options import ProjectOptions
+from goldmatrix.judge import KnownIssue, KnownIssues, Policy
+from goldmatrix.matrix import Images, Tables, Worker, find_matrix
+from goldmatrix.project.suites import NoSuiteError, find_suites
+from goldmatrix.runners.local.provisioner import Provisioner
+from goldmatrix.runners.local.runner import LocalRunner
+from goldmatrix.store import SETTINGS, Archive, Store, open_store, require_whole
+
+
+class Project:
+    def __init__(self, options: ProjectOptions, *, writing: bool = False) -> None:
+        self._options = options
+        self.matrix = find_matrix(options.matrix)
+        self.root = self.matrix.document.path.parent.resolve() if self.matrix else Path.cwd()
+        self.tables = self.matrix.tables if self.matrix else Tables()
+        self.golden = options.golden or Path(os.path.relpath(self.root / "golden"))
+        uses_shipped = not (writing or options.golden or self.matrix or self.golden.exists())
+        if uses_shipped:
+            self.golden = shipped("golden")
+        if self.golden.exists() and not self.golden.is_dir():
+            raise UsageError(
+                f"{self.golden} is a file, but --golden takes the folder of the locks. "
+                "Unpack a bundle with tar, or 'goldmatrix golden import'."
+            )
+        if options.golden and not writing:
+            _require_golden_folder(options.golden)
+        require_whole(self.golden, self.golden)  # without a lock, its cases would pass as new
+
+        default_policy = yamlfile.load(shipped("golden") / "tolerances.yaml", Policy).model
+        self.policy = yamlfile.load(self.settings_file("tolerances"), Policy).model.over(default_policy)
+        # A project's own entries come first, and the shipped ones hold beside them.
+        own, built_in = self.settings_file("known-issues"), shipped("golden") / "known-issues.yaml"
+        self.known_issues = self._known_issues(own)
+        if not own.samefile(built_in):
+            self.known_issues |= self._known_issues(built_in)
+        self.archive = Archive(self.golden, self._store(), cache_folder() / "packs")
+
+    def settings_file(self, stem: str) -> Path:
+        own = (path for suffix in ("yaml", "yml") if (path := self.golden / f"{stem}.{suffix}").exists())
+        return next(own, shipped("golden") / f"{stem}.yaml")
+
+    def _known_issues(self, path: Path) -> dict[str, KnownIssue]:
+        """The keys say where each entry stands in the file."""
+        document, issues = yamlfile.load(path, KnownIssues), dict[str, KnownIssue]()
+        for index, issue in enumerate(document.model.issues):
+            for gpu in issue.cell.gpu:
+                try:
+                    self.tables.gpu_key(gpu)
+                except ValueError as error:
+                    raise document.fault(("issues", index, "cell", "gpu"), str(error)) from None
+            place = document.place("issues", index)
+            issues[f"{place}, entry {index + 1}" if place in issues else place] = issue
+        return issues
+
+    def _store(self) -> Store | None:
+        if location := self._options.store or os.environ.get("GOLDMATRIX_STORE"):
+            return open_store(location, Path())
+        if not (self.matrix and self.matrix.settings.store):
+            return None
+        try:
+            return open_store(self.matrix.settings.store, self.root)
+        except UsageError as error:
+            raise self.matrix.document.fault(("store",), str(error)) from None
+
+    @functools.cached_property
+    def local(self) -> LocalRunner:
+        worker = self.matrix.settings.worker if self.matrix else Worker()
+        return LocalRunner(self.provisioner, worker, self._options.pass_env)
+
+    @functools.cached_property
+    def provisioner(self) -> Provisioner:
+        if self.matrix is None:
+            return Provisioner(self.root, Images(), {}, ())
+        settings = self.matrix.settings
+        for location, name in settings.paths().items():
+            if not within(self.root, name).exists():
+                raise self.matrix.document.fault(
+                    location, f"{name} doesn't exist. Paths start from {self.root}."
+                )
+        return Provisioner(self.root, settings.images, settings.sources, settings.worker.requirements)
+
+    def suites(self, chosen: Sequence[str]) -> dict[str, Path]:
+        """The files of the suites that --suite chose, or else of the matrix's, by name."""
+        if chosen or self.matrix is None:
+            return find_suites(chosen or ["smoke"], Path.cwd(), self.named_suites())
+        try:
+            return find_suites(self.matrix.settings.suites, self.root, self.named_suites())
+        except NoSuiteError as error:
+            raise self.matrix.document.fault(("suites",), str(error)) from None
+
+    def named_suites(self) -> dict[str, Path]:
+        """A project's own suite hides the built-in one of that name."""
+        folders = (shipped("suites"), self.root / "suites")
+        return {p.stem.lower(): p for f in folders for p in sorted(f.glob("*.py")) if p.name[0] not in "._"}
+
+
+def _require_golden_folder(folder: Path) -> None:
+    """With a mistyped folder, every case would pass as new."""
+    if not folder.exists():
+        raise UsageError(f"--golden: {folder} doesn't exist. To start with no goldens, make it, empty.")
+    contents = ("*/*.lock", "packs", *(f"{stem}.y*ml" for stem in SETTINGS))
+    if any(folder.glob("[!.]*")) and not any(any(folder.glob(pattern)) for pattern in contents):
+        raise UsageError(f"--golden: {folder} holds other files, and no lock such as reference/smoke.lock.")

@@ -1,0 +1,275 @@
+"""Runs the cases of one cell, computes the references that they lack, and judges them."""
+
+import functools
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from goldmatrix.core.cell import LIBRARIES, Cell, Target, numbers
+from goldmatrix.core.errors import UnavailableError, UsageError
+from goldmatrix.core.progress import CellProgress
+from goldmatrix.core.results import (
+    STACK_SUITE,
+    TENSORS_FOLDER,
+    BranchReplay,
+    CaseResult,
+    CellResult,
+    Produced,
+    Unjudged,
+)
+from goldmatrix.core.sentences import counted
+from goldmatrix.judge import Ending, replay_reach, verdict
+from goldmatrix.portable.fingerprint import Fingerprint
+from goldmatrix.portable.protocol import CaseInfo, Order, Outcome, Ready
+from goldmatrix.run.branch_replay import replay_branches
+from goldmatrix.run.case_selection import check_selection, gone_cases
+from goldmatrix.run.context import RunContext
+from goldmatrix.run.evidence import EvidenceLoader
+from goldmatrix.runners.local.proof import contradictions, faults_of_stack, misplaced
+from goldmatrix.runners.local.supervisor import WorkerClient, carry_out
+from goldmatrix.runners.local.workers import Workers
+from goldmatrix.runtimes import short_digest
+
+_EMULATION_SLOWDOWN = 30
+# Slurm kills a job 30 s after SIGTERM, and the results must be written by then.
+_SECONDS_TO_JUDGE_WHEN_STOPPED = 5
+_IDLE_GPU = "its work never touched the GPU, so it says nothing about it. Compute on t.device"
+
+
+class CellRun:
+    """It fills in ``result`` even if it is stopped, with the verdicts that it has by then."""
+
+    def __init__(
+        self, context: RunContext, cell: Cell, workers: Workers, result: CellResult, progress: CellProgress
+    ) -> None:
+        self._context, self._project, self._progress = context, context.project, progress
+        self._cell, self._workers, self._result = cell, workers, result
+        self._loader: EvidenceLoader | None = None  # once the stack is proved
+        # These are by case id.
+        self._cases: dict[str, CaseInfo] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        self._produced: dict[str, Produced] = {}
+        self._verdicts: dict[str, CaseResult | Unjudged] = {}
+        self._reaches: dict[str, list[float]] = {}  # of the cases that wait for a branch replay
+        self._problems: list[str] = []
+        self._did_all_stages = False
+
+    def run(self) -> None:
+        start = time.monotonic()
+        try:
+            try:
+                self._execute()
+                self._compute_references()
+                self._judge()
+                self._replay_branches()
+                self._did_all_stages = True
+            except (UnavailableError, OSError) as error:
+                self._problems.append(str(error))
+            self._judge()
+        except KeyboardInterrupt:
+            self._problems.append("the run was interrupted")
+            self._project.archive.offline = "the run ended before its golden was downloaded"
+            self._judge(time.monotonic() + _SECONDS_TO_JUDGE_WHEN_STOPPED)
+            raise
+        except UsageError as error:
+            self._problems.append(str(error))
+            raise
+        finally:
+            self._conclude()
+            self._result.seconds += time.monotonic() - start
+
+    def _execute(self) -> None:
+        def record(outcome: Outcome) -> None:
+            info = self._cases[outcome.case]
+            if outcome.status == "ok" and outcome.left_gpu_idle:
+                outcome = replace(outcome, status="skipped", message=_IDLE_GPU)
+            if outcome.status == "ok":
+                self._produced[info.id] = Produced(
+                    digest=outcome.digest,
+                    inputs=outcome.inputs,
+                    source=info.source,
+                    dtype=info.dtype,
+                    has_reference=info.has_reference,
+                    has_formula=info.has_formula,
+                    invariants=outcome.invariants,
+                    blank=list(outcome.blank),
+                    ways=list(map(list, outcome.ways)),
+                )
+            self._outcomes[info.id] = outcome
+            self._judge_if_settled(outcome)
+            self._progress.advance("cases", len(self._outcomes), len(self._cases))
+
+        def choose_the_rest(ready: Ready) -> list[Order]:
+            self._prove(ready.fingerprint)
+            return [Order(case.id, self._time_limit(case)) for case in self._on_several_gpus()]
+
+        with self._workers.in_cell("cases") as worker:
+            carry_out(worker.work(self._choose_cases, record))
+        if rest := self._on_several_gpus():
+            with self._workers.in_cell("gpus", max(case.gpus for case in rest)) as worker:
+                carry_out(worker.work(choose_the_rest, record))
+
+    def _judge_if_settled(self, outcome: Outcome) -> None:
+        """Judges known bits while the worker runs the next case. An update may yet need their reference."""
+        produced, loader = self._produced.get(outcome.case), self._loader
+        if not (produced and loader and self._context.references.recording is None):
+            return
+        if (evidence := loader.evidence(outcome.case, produced)).is_settled:
+            self._verdicts[outcome.case] = _measured(verdict(evidence), outcome)
+
+    def _on_several_gpus(self) -> list[CaseInfo]:
+        """The cases that need several GPUs, and can have them. They get a worker of their own."""
+        return [case for case in self._cases.values() if 1 < case.gpus <= self._workers.most_gpus]
+
+    def _on_cpu(self, name: str, cases: Iterable[str]) -> Sequence[WorkerClient]:
+        return self._workers.on_cpu(name, [self._outcomes[case_id].seconds for case_id in cases])
+
+    def _choose_cases(self, ready: Ready) -> list[Order]:
+        options, cases = self._context.options, ready.cases
+        loader = self._accept(ready.fingerprint, [case.id for case in cases])
+        self._problems += [
+            f"this stack can't load the suite {name}: {why}" for name, why in ready.unloadable.items()
+        ]
+        check_selection(self._context, ready)
+        self._cases = {case.id: case for case in cases if options.wants_case(case.id)}
+        if options.shard:
+            whole = replace(options, shard="", done=frozenset())
+            self._result.selection = short_digest(
+                sorted((c.id, c.source) for c in cases if whole.wants_case(c.id))
+            )
+        endings = {
+            f"{STACK_SUITE}::{name}": Ending("invariant", fault)
+            for name, fault in faults_of_stack(ready.fingerprint, loader.arithmetic).items()
+        }
+        if not options.keyword:
+            gone = gone_cases(
+                self._context, loader, cases, self._context.suites.keys() - ready.unloadable.keys()
+            )
+            endings |= {case_id: Ending("gone") for case_id in gone if options.wants_case(case_id)}
+        self._verdicts |= {i: verdict(loader.evidence(i, ending)) for i, ending in endings.items()}
+        later = set(self._on_several_gpus())
+        return [Order(case.id, self._time_limit(case)) for case in self._cases.values() if case not in later]
+
+    def _time_limit(self, case: CaseInfo) -> float:
+        slowdown = _EMULATION_SLOWDOWN if self._cell.emulated else 1
+        return (
+            self._context.options.timeout or (case.timeout or self._project.local.worker.timeout) * slowdown
+        )
+
+    def _prove(self, found: Fingerprint) -> Target:
+        target = Target(found.architecture, found.precision, self._cell.emulated)
+        arithmetic, image = self._project.policy.arithmetic_of(target), self._result.image
+        wrong = contradictions(self._cell, image, found, arithmetic, self._unused_gpu())
+        if wrong := wrong + misplaced(found, self._workers.runtime, self._context.options.prefix):
+            raise UnavailableError(f"the stack is not what this cell asks for: {'; '.join(wrong)}")
+        return target
+
+    def _unused_gpu(self) -> str:
+        """What shows that this machine has a GPU, unless the cell asks for the CPU."""
+        return "" if self._cell.cpu or self._cell.emulated else self._project.local.host.sign_of_gpu
+
+    def _accept(self, found: Fingerprint, case_ids: Sequence[str]) -> EvidenceLoader:
+        result = self._result
+        asked = {a: replace(library, asked=getattr(self._cell, a)) for a, library in found.libraries.items()}
+        result.fingerprint = replace(found, libraries=asked)
+        result.target = str(self._prove(found))
+        if self._cell.build == "installed":
+            hardware = {"cpu": found.isa} if found.on_cpu else {"gpu": found.gpu}
+            release = {"torch": ".".join(map(str, numbers(found.torch)))}
+            libraries = {axis: version for axis in LIBRARIES if (version := getattr(found, axis))}
+            result.axes = hardware | release | libraries | result.axes
+            if found.on_cpu and self._unused_gpu():
+                result.notes.append("This torch was built for no GPU, so this machine's was not tested.")
+        folder = self._context.folder / TENSORS_FOLDER
+        self._loader = EvidenceLoader(self._project, self._context.locks, result, folder, case_ids)
+        return self._loader
+
+    def _compute_references(self) -> None:
+        loader = self._loader
+        assert loader is not None
+        waiting = {i: self._produced[i] for i in self._waiting() if i in self._produced}
+        workers = functools.partial(self._on_cpu, "references")
+        with self._context.turn:
+            self._project.archive.prefetch(s for i, run in waiting.items() for s in loader.downloads(i, run))
+            self._context.references.supply(
+                waiting, loader, self._workers.runtime.name, workers, self._progress
+            )
+
+    def _waiting(self) -> list[str]:
+        return [case_id for case_id in self._outcomes if case_id not in self._verdicts]
+
+    def _judge(self, deadline: float = math.inf) -> None:
+        if self._loader is None:
+            return
+        with self._context.turn:
+            for case_id in self._waiting():
+                if time.monotonic() > deadline:
+                    return
+                try:
+                    self._verdicts[case_id] = self._verdict(self._loader, self._outcomes[case_id])
+                except UnavailableError as error:
+                    self._verdicts[case_id] = Unjudged(id=case_id, reason=str(error))
+                    self._problems.append(str(error))
+                self._progress.advance("verdicts", len(self._verdicts), len(self._outcomes))
+
+    def _verdict(self, loader: EvidenceLoader, outcome: Outcome) -> CaseResult | Unjudged:
+        produced, references = self._produced.get(outcome.case), self._context.references
+        if produced and references.is_owed(outcome.case, produced, loader):
+            return Unjudged(id=outcome.case, reason="the run ended before its reference was computed")
+        evidence = loader.evidence(outcome.case, produced or Ending(outcome.status, outcome.message))
+        result = verdict(evidence)
+        if produced:
+            # An update that replaces the stored reference holds the outputs to today's alone.
+            is_replaced = references.recording is not None and (references.renew or result.verdict == "stale")
+            decisive = evidence.without_records() if is_replaced and evidence.computed else evidence
+            if reach := replay_reach(decisive, result if decisive is evidence else verdict(decisive)):
+                self._reaches[outcome.case] = reach
+        return _measured(result, outcome)
+
+    def _replay_branches(self) -> None:
+        assert self._loader is not None
+        if not self._reaches:
+            return
+        found: Mapping[str, BranchReplay | str] = dict.fromkeys(self._reaches, "it needs torch 2.0 or later")
+        if self._loader.has_dispatch_modes:
+            cases = counted(len(found), "case")
+            self._progress.say(f"checking whether rounding at a ReLU, max or their like explains {cases}")
+            found = replay_branches(
+                {case_id: self._time_limit(self._cases[case_id]) for case_id in found},
+                self._reaches,
+                self._loader.arithmetic,
+                self._workers.in_cell("decisions"),
+                self._on_cpu("replays", found),
+                self._project.local.worker.reference_timeout,
+            )
+        for case_id, replay in found.items():
+            if isinstance(replay, BranchReplay):
+                self._produced[case_id].second_look = replay
+            else:
+                self._produced[case_id].second_look_fault = replay
+            del self._verdicts[case_id]
+        self._reaches.clear()
+
+    def _conclude(self) -> None:
+        result, options = self._result, self._context.options
+        for case_id in self._reaches:
+            self._verdicts[case_id] = Unjudged(id=case_id, reason="the run ended before it was judged")
+        verdicts = [found for case_id, found in self._verdicts.items() if case_id not in self._cases]
+        for case_id in self._cases:
+            reason = "the run ended before it was judged" if case_id in self._outcomes else "it was not run"
+            verdicts.append(self._verdicts.get(case_id) or Unjudged(id=case_id, reason=reason))
+        result.cases = [found for found in verdicts if isinstance(found, CaseResult)]
+        result.unjudged = [found for found in verdicts if isinstance(found, Unjudged)]
+        result.gpus = self._workers.gpus_used
+        result.complete = self._did_all_stages and not result.unjudged and not self._problems
+        result.reason = "\n  ".join(list(dict.fromkeys(self._problems))[:3])
+        if self._loader and not options.is_part:  # an entry's other cases may fail in another job
+            whole = [] if options.keyword or not result.complete else list(self._context.suites)
+            result.notes += self._loader.setting.issues.unneeded(result.cases, whole)
+        result.conclude(self._context.gates)
+
+
+def _measured(result: CaseResult, outcome: Outcome) -> CaseResult:
+    result.seconds, result.figures = outcome.seconds, outcome.figures
+    return result

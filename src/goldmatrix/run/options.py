@@ -1,0 +1,57 @@
+"""The options of ``run``, ``validate`` and ``report``."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from goldmatrix.core.options import Keywords, Options
+from goldmatrix.project.options import CellOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(CellOptions, Keywords):
+    suite: Sequence[str] = ()
+    timeout: float | None = None
+    prefix: Path | None = None
+    new_reference: bool = False
+
+    require_golden: bool = False
+    strict: bool = False
+    exact: bool = False
+
+    out: Path | None = None
+    slim: bool = False
+    resume: bool = False
+    runs: Sequence[Path] = ()  # the one to resume
+
+    shards: int | None = None
+    shard: str = ""
+    each_node: bool = False
+    # Only a submitted job gets these three.
+    done: frozenset[str] = frozenset()  # the cases that an earlier job has judged
+    only: frozenset[str] = frozenset()
+    repeats: int = 1
+
+    def wants_case(self, case_id: str) -> bool:
+        if case_id in self.done or (self.only and case_id not in self.only):
+            return False
+        if self.shard:
+            # The id alone decides, so that every case has one shard, whatever else each job finds.
+            number, total = map(int, self.shard.split("/"))
+            if int.from_bytes(hashlib.sha256(case_id.encode()).digest()[:8]) % total != number - 1:
+                return False
+        return self.matches(case_id)
+
+    @property
+    def is_part(self) -> bool:
+        """True if other jobs have the rest of the cell's cases."""
+        return bool(self.shard or self.done or self.only)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions(Options):
+    runs: Sequence[Path]
+    expect: Path | None = None
+    out: Path | None = None
+    matrix: Path | None = None

@@ -1,0 +1,1 @@
+"""Writes the pipeline that runs cells on GitLab's runners."""

@@ -1,0 +1,15 @@
+"""The options of ``pipeline``. It passes most of them on to the jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from goldmatrix.core.options import Keywords, ProjectOptions, Selectors
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineOptions(Selectors, ProjectOptions, Keywords):
+    suite: Sequence[str] = ()
+    threads: int | None = None
+    timeout: float | None = None
+    strict: bool = False
+    exact: bool = False

@@ -1,0 +1,1 @@
+"""Runs a cell's workers on this machine."""

@@ -1,0 +1,150 @@
+"""Sets up the workers of one cell: their GPUs, their variables, and the folders that they may use."""
+
+import contextlib
+import shutil
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from goldmatrix.core.cell import Cell
+from goldmatrix.core.files import PACKAGE, within
+from goldmatrix.core.results import CELLS_FOLDER, TENSORS_FOLDER
+from goldmatrix.portable.protocol import Job
+from goldmatrix.runners.local.runner import LocalRunner
+from goldmatrix.runners.local.supervisor import Supervisor, WorkerClient
+from goldmatrix.runtimes import Launch, Runtime
+from goldmatrix.vendors import VENDORS, Gpu
+
+_MOST_REFERENCE_WORKERS = 8
+# Starting another worker pays off for this many cases, or for cases that took this long.
+_REFERENCES_EACH, _SECONDS_EACH = 250, 3
+
+# ATen, oneDNN and MKL each choose their own kernels, so each needs its own cap.
+_X86_CAPS = {
+    "generic": {"ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2", "MKL_CBWR": "COMPATIBLE"},
+    "avx2": {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"},
+    "avx512": {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE", "MKL_ENABLE_INSTRUCTIONS": "AVX512"},
+}
+
+WORKER_FOLDER = "worker"
+_ENTRY_POINT = """\
+import sys
+
+if __name__ == "__main__":
+    if sys.version_info < (3, 8):
+        sys.exit("goldmatrix needs Python 3.8 or later in a cell, but this is " + sys.version.split()[0])
+    from pathlib import Path
+
+    from goldmatrix.worker.main import main
+
+    main(Path(sys.argv[1]))
+"""
+_copying = threading.Lock()
+_copied: set[Path] = set()
+
+
+class Workers(Protocol):
+    """``name`` names a worker's folder and its log."""
+
+    runtime: Runtime
+    gpus_used: list[str]  # their UUIDs
+    most_gpus: int  # that one worker can have
+
+    def in_cell(self, name: str, gpu_count: int = 1) -> AbstractContextManager[WorkerClient]:
+        """A worker with the cell's hardware and settings. It waits until its GPUs are free."""
+
+    def on_cpu(self, name: str, seconds: Sequence[float]) -> Sequence[WorkerClient]:
+        """Workers that share the float64 runs of some cases. ``seconds`` is what each case took."""
+
+
+class CellWorkers:
+    """Workers that are processes or containers on this machine."""
+
+    def __init__(
+        self, local: LocalRunner, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path
+    ) -> None:
+        self._local, self._cell, self._suites, self._run = local, cell, suites, run
+        self._fitting = local.host.gpus_for(cell)
+        self.runtime, self.gpus_used = runtime, list[str]()
+        self.most_gpus = 1 if any(gpu.is_partition for gpu in self._fitting) else len(self._fitting)
+
+    @contextlib.contextmanager
+    def in_cell(self, name: str, gpu_count: int = 1) -> Iterator[WorkerClient]:
+        with self._local.pool.lend(self._fitting, min(gpu_count, self.most_gpus)) as gpus:
+            self.gpus_used += [gpu.uuid for gpu in gpus if gpu.uuid not in self.gpus_used]
+            yield self._supervisor(name, int(self._cell.threads), gpus)
+
+    def on_cpu(self, name: str, seconds: Sequence[float]) -> Sequence[WorkerClient]:
+        # A reference keeps little more than one core busy, so several workers beat several threads.
+        cores, threads = self._local.host.cores, int(self._cell.threads)
+        wanted = max(len(seconds) // _REFERENCES_EACH, int(sum(seconds) / _SECONDS_EACH))
+        count = max(1, min(wanted, len(seconds), cores, _MOST_REFERENCE_WORKERS))
+        if count > 1:
+            threads = min(threads, cores // count)
+        names = [name, *(f"{name}-{number}" for number in range(2, count + 1))]
+        return [self._supervisor(name, threads, for_references=True) for name in names]
+
+    def _supervisor(
+        self, name: str, threads: int, gpus: Sequence[Gpu] = (), *, for_references: bool = False
+    ) -> Supervisor:
+        cell, local, settings = self._cell, self._local, self._local.worker
+        on_cpu = for_references or bool(cell.cpu) or cell.emulated
+        pythonpath = [within(local.root, path) for path in settings.pythonpath]
+        mounts = [within(local.root, path) for path in settings.mounts]
+        folder = self._run / CELLS_FOLDER / cell.id / name
+        launch = Launch(
+            arguments=[str(_copy_worker(self._run / WORKER_FOLDER))],
+            environment=self._environment(threads, on_cpu) | settings.env,
+            gpus=gpus,
+            workdir=local.root,
+            writable=[self._run],
+            readable=[*(path.parent for path in self._suites.values()), *pythonpath, *mounts],
+            network=settings.network,
+            passed=local.passed,
+            log=folder.with_suffix(".log"),
+        )
+        job = Job(
+            device="cpu" if on_cpu else gpus[0].vendor.torch_device if gpus else "best",
+            precision="strict" if for_references else cell.precision,
+            threads=threads,
+            suites={suite: str(path) for suite, path in self._suites.items()},
+            pythonpath=list(map(str, pythonpath)),
+            tensors=str(self._run / TENSORS_FOLDER),
+            emulated=cell.architecture if cell.emulated and not for_references else "",
+        )
+        return Supervisor(self.runtime, launch, job, folder, local.stopping)
+
+    def _environment(self, threads: int, on_cpu: bool) -> dict[str, str]:
+        isa = self._cell.cpu
+        variables = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "MKL_DYNAMIC": "FALSE"}
+        variables["PYTHONIOENCODING"] = "utf-8:backslashreplace"  # so that a case can print any file's name
+        variables |= {f"{library}_NUM_THREADS": str(threads) for library in ("OMP", "MKL", "OPENBLAS")}
+        if isa in _X86_CAPS:
+            variables["ATEN_CPU_CAPABILITY"] = isa.replace("generic", "default")
+            if self._local.host.is_x86:
+                variables |= _X86_CAPS[isa]
+                variables["DNNL_MAX_CPU_ISA"] = variables["ONEDNN_MAX_CPU_ISA"]  # its name in old releases
+        if on_cpu:
+            variables |= {vendor.visibility_variable: "" for vendor in VENDORS}
+        return variables
+
+
+def _copy_worker(folder: Path) -> Path:
+    """Returns the worker's script. A cell gets a copy, so that none of the controller's packages reach it."""
+    package, script = folder / "goldmatrix", folder / "main.py"
+    with _copying:
+        # A resumed run's older copy is replaced, since its protocol may differ.
+        if folder in _copied and script.exists():
+            return script
+        for name in ("emulate", "portable", "worker"):
+            for source in (PACKAGE / name).rglob("*.py"):
+                copy = package / source.relative_to(PACKAGE)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, copy)
+        for name in ("__init__.py", "invariants.py"):
+            shutil.copyfile(PACKAGE / name, package / name)
+        script.write_text(_ENTRY_POINT, encoding="utf-8")
+        _copied.add(folder)
+    return script

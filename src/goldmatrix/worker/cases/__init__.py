@@ -1,0 +1,1 @@
+"""What a case is: its decorator, its id, its inputs and its outputs."""

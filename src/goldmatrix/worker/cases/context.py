@@ -1,0 +1,178 @@
+"""The ``t`` that a case is given: its device, its dtype and its portable inputs."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
+
+import numpy as np
+import torch
+
+from goldmatrix.portable.tensors import FLOATS
+from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
+from goldmatrix.worker.cases.outputs import capture, difference, dtype_name
+from goldmatrix.worker.cases.random_stream import GENERATOR, Stream, rounded, seed_of
+
+if TYPE_CHECKING:
+    from goldmatrix.portable.tensors import Array
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+class Context:
+    """Draws depend on the case's id alone, and are rounded to ``nominal_dtype`` in every run."""
+
+    def __init__(
+        self,
+        case_id: str,
+        dtype: str,
+        device: str,
+        *,
+        reference: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+        jitter: Callable[[Array], Array] | None = None,
+        on_input: Callable[[torch.Tensor], None] | None = None,
+    ) -> None:
+        self.device = torch.device(device)
+        self.nominal_dtype: torch.dtype = getattr(torch, dtype)
+        self.dtype = torch.float64 if reference and dtype in FLOATS else self.nominal_dtype
+        self.rank = rank
+        self.world_size = world_size
+        self._is_reference, self._jitter, self._on_input = reference, jitter, on_input
+        self._allowed: set[str] = set()
+        self._has_float_inputs = False
+        self._ways: list[tuple[str, ...]] = []
+        self._figures: dict[str, float | str] = {}
+        self._nominal = dtype
+        self._stream = Stream(seed_of(case_id))
+        self._inputs = hashlib.sha256()
+        self._modules: list[torch.nn.Module] = []
+        self._borrowed: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def randn(self, *shape: Any, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
+        """Normal values, cut off at four standard deviations."""
+        size = _size(shape)
+        return self._input(self._rounded(self._stream.normal(math.prod(size)) * std + mean).reshape(size))
+
+    def rand(self, *shape: Any, low: float = 0.0, high: float = 1.0) -> torch.Tensor:
+        """Uniform values. Rounding to a narrow dtype can reach ``high``."""
+        size = _size(shape)
+        values = self._stream.uniform(math.prod(size)) * (high - low) + low
+        return self._input(self._rounded(values).reshape(size))
+
+    def randint(self, low: int, high: int, shape: int | Sequence[int]) -> torch.Tensor:
+        """int64 values from ``low`` up to, but without, ``high``."""
+        if high <= low:
+            raise DefinitionError(f"t.randint needs low < high, but got {low} and {high}")
+        size = _size((shape,))
+        return self._input(self._stream.integers(low, high, math.prod(size)).reshape(size))
+
+    def tensor(self, data: Any) -> torch.Tensor:
+        """Your own values. Floats get ``dtype``; integers and booleans keep their type."""
+        values = _to_numpy(data) if isinstance(data, torch.Tensor) else np.asarray(data)
+        if values.dtype.kind not in "fiub":
+            raise DefinitionError(f"t.tensor takes real numbers or booleans, not {values.dtype}")
+        if values.dtype.kind == "f":
+            values = self._rounded(np.where(np.isnan(values), np.nan, values))
+        return self._input(np.array(values, order="C"))
+
+    def module(self, m: Module, keep_weights: bool = False) -> Module:
+        """Put ``m`` on ``device`` in ``dtype``, with portable weights or, if asked, its own.
+
+        It gets its old weights back when the case ends, so cases can share a model that is slow to load.
+        """
+        self._modules.append(m)
+        parameters = dict(m.named_parameters())
+        tensors: dict[str, torch.Tensor] = {**parameters, **dict(m.named_buffers())}
+        for name in sorted(tensors):
+            tensor = tensors[name]
+            self._borrowed.append((tensor, tensor.data))
+            # _u and _v are the random vectors of spectral_norm.
+            learned = name in parameters or name.endswith(("running_mean", "running_var", "_u", "_v"))
+            if not tensor.is_floating_point():
+                tensor.data = tensor.data.to(self.device, copy=True)
+            elif learned and not keep_weights:
+                tensor.data = self._weights(name.rpartition(".")[2], tensor.shape)
+            elif learned:
+                tensor.data = self.tensor(tensor.data)
+            else:
+                # A table that the module computed differs in its last bits between CPUs: it is no input.
+                tensor.data = self._place(self._rounded(_to_numpy(tensor.data)))
+        # Nothing is left to move, but this lets a recurrent module pack its weights for cuDNN.
+        return m.to(self.device)
+
+    def figure(self, name: str, value: float | str) -> None:
+        """Report a measurement that is not judged. Reports group the cells that give the same text."""
+        self._figures[name] = value if isinstance(value, str) else float(value)
+
+    def allow(self, *kinds: str) -> None:
+        """Say that an output is meant to be "empty", or to be "nonfinite" in every element."""
+        self._allowed |= allowed_blanks(kinds)
+
+    def alike(self, **ways: Any) -> dict[str, Any]:
+        """Ways to compute one thing, each an output or a function that gives it. Return the result.
+
+        All are held to the reference of the first, and their differences from it become figures.
+        The reference calls only the first, so draw the inputs beforehand.
+        """
+        if len(ways) < 2:
+            raise DefinitionError("t.alike takes at least two ways, such as t.alike(alone=a, batched=b)")
+        self._ways.append(tuple(ways))
+        first, *others = ways
+        results = {first: ways[first]() if callable(ways[first]) else ways[first]}
+        for name in others:
+            if self._is_reference:
+                results[name] = results[first]
+            else:
+                results[name] = ways[name]() if callable(ways[name]) else ways[name]
+                largest, relative = difference(capture(results[first]), capture(results[name]))
+                self.figure(f"max |{name} - {first}|", largest)
+                self.figure(f"relative |{name} - {first}|", relative)
+        return results
+
+    def _weights(self, name: str, shape: torch.Size) -> torch.Tensor:
+        if len(shape) >= 2:
+            return self.randn(shape, std=1 / math.sqrt(max(1, math.prod(shape[1:]))))
+        is_scale = name in ("weight", "gamma", "scale", "running_var")
+        return self.randn(shape, mean=1.0 if is_scale else 0.0, std=0.1)
+
+    def _rounded(self, values: Array) -> Array:
+        if self._nominal not in FLOATS:
+            raise DefinitionError(f"a case in {self._nominal} has no floats to draw: use t.randint")
+        return rounded(values, self._nominal)
+
+    def _input(self, values: Array) -> torch.Tensor:
+        self._inputs.update(f"{dtype_name(values.dtype)}{values.shape}".encode())
+        self._inputs.update(values.reshape(-1).view(np.uint8).data)
+        return self._place(values)
+
+    def _place(self, values: Array) -> torch.Tensor:
+        if self._is_reference and values.dtype.kind == "f":
+            # Widened here, where an envelope's runs don't take it for arithmetic.
+            values = self._jitter(values) if self._jitter else values.astype(np.float64)
+        source = torch.from_numpy(values)
+        # The copy gets torch's alignment, on which the bits of some kernels depend.
+        placed = source.to(self.device, self.dtype if values.dtype.kind == "f" else source.dtype, copy=True)
+        self._has_float_inputs |= values.dtype.kind == "f"
+        if self._on_input:
+            self._on_input(placed)
+        return placed
+
+    def _close(self) -> str:
+        """Give modules their weights back, and return the digest of the inputs."""
+        for tensor, data in reversed(self._borrowed):
+            tensor.grad = None
+            tensor.data = data
+        return f"{GENERATOR}:{self._inputs.hexdigest()[:16]}"
+
+
+def _size(shape: Sequence[Any]) -> tuple[int, ...]:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+    return tuple(int(size) for size in sizes)
+
+
+def _to_numpy(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).contiguous().numpy()

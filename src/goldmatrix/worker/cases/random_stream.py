@@ -1,0 +1,75 @@
+"""Random numbers that are the same on every CPU and every NumPy.
+
+NumPy promises to keep PCG64's raw integers stable, but not its distributions, and torch's own values
+change with the instruction set. So values are made from those integers with IEEE addition and
+multiplication alone. Stored goldens depend on every bit: a change here needs a new GENERATOR.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import statistics
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from goldmatrix.portable.tensors import Array
+
+GENERATOR = 1
+
+_INTERVAL_BITS = 14
+KNOT_GRID = 2.0**20
+
+
+def seed_of(case_id: str) -> int:
+    return int.from_bytes(hashlib.sha256(case_id.encode()).digest()[:16], "big")
+
+
+class Stream:
+    def __init__(self, seed: int) -> None:
+        self._bits = np.random.PCG64(seed)
+
+    def uniform(self, count: int) -> Array:
+        """Float64 values in [0, 1)."""
+        return (self._bits.random_raw(count) >> np.uint64(11)) * 2.0**-53
+
+    def normal(self, count: int) -> Array:
+        """Standard normal values, cut off at four standard deviations."""
+        knots, slopes = _inverse_cdf()
+        position = self.uniform(count) * 2.0**_INTERVAL_BITS
+        interval = position.astype(np.int64)
+        values: Array = knots[interval] + (position - interval) * slopes[interval]
+        return values
+
+    def integers(self, low: int, high: int, count: int) -> Array:
+        return (self._bits.random_raw(count) % np.uint64(high - low)).astype(np.int64) + np.int64(low)
+
+
+def quantiles() -> Array:
+    points = 2**_INTERVAL_BITS + 1
+    normal = statistics.NormalDist()
+    return np.array([normal.inv_cdf((i + 0.5) / points) for i in range(points)])
+
+
+@functools.lru_cache(maxsize=None)
+def _inverse_cdf() -> tuple[Array, Array]:
+    # The C library's log may differ in its last bits. No quantile lies near a tie of this coarse grid.
+    knots = np.round(quantiles() * KNOT_GRID) / KNOT_GRID
+    return knots, np.diff(knots)
+
+
+def rounded(values: Array, dtype: str) -> Array:
+    """The values that ``dtype`` holds for these, in float32 unless it is float64."""
+    if dtype == "float64":
+        return values.astype(np.float64)
+    with np.errstate(over="ignore"):
+        single = values.astype(np.float32)
+        if dtype == "float16":
+            return single.astype(np.float16).astype(np.float32)
+    if dtype == "bfloat16":
+        bits = single.reshape(-1).view(np.uint32)
+        nearest_even = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
+        return np.where(np.isnan(single), single, nearest_even.view(np.float32).reshape(single.shape))
+    return single

@@ -1,0 +1,1 @@
+"""Computes a case's float64 reference, and how far rounding can move its outputs."""

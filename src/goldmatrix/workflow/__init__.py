@@ -1,1 +1,0 @@
-"""Joins the other packages into the jobs that the commands do."""

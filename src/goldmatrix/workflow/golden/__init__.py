@@ -1,1 +1,0 @@
-"""Keeps a golden folder and its store in order, over years."""

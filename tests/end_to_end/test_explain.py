@@ -1,0 +1,97 @@
+"""``goldmatrix explain``, through the real command."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.workspace import PRODUCT, REPOSITORY, Workspace
+
+
+@pytest.fixture(scope="module")
+def transformer(tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("transformer") / "project")
+    workspace.write("suites/mine.py", (REPOSITORY / "tests" / "support" / "planted_layers.py").read_text())
+    workspace("update-golden").expect(0)
+    return workspace
+
+
+def explained(workspace, **environment):
+    """Follows the advice of the failed run."""
+    advice = re.search(r"Next: goldmatrix (explain .*)", workspace("run", **environment).expect(1).text)[1]
+    return workspace(*shlex.split(advice), **environment)
+
+
+@pytest.mark.parametrize(
+    ("planted", "culprit"),
+    [
+        (
+            "7 epsilon",
+            "operator that goes wrong\n  aten.native_layer_norm in Transformer.layers.7.norm (LayerNorm)",
+        ),
+        ("0 row", "module that goes wrong\n  Transformer.layers.0.qkv (Linear)"),
+    ],
+)
+def test_the_layer_with_the_fault_is_named_with_its_line(transformer, planted, culprit):
+    source = (transformer.folder / "suites" / "mine.py").read_text().splitlines()
+    line = next(number for number, text in enumerate(source, 1) if "self.qkv(self.norm(x))" in text)
+    explained(transformer, PLANTED=planted).expect(0, f"{culprit}, at suites/mine.py:{line}\n")
+
+
+def test_a_real_fault_in_a_backward_pass_gets_a_script_that_needs_only_torch(workspace, tmp_path):
+    workspace.suite("""
+        @case
+        def net(t):
+            net = t.module(torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.InstanceNorm2d(3)))
+            net(t.randn(1, 3, 4, 5)).backward(t.randn(1, 4, 5, 3).permute(0, 3, 1, 2))
+            return net[0].weight.grad
+    """)
+    done = explained(workspace).expect(0, "It fails in this cell")
+    done.expect(0, "aten.native_batch_norm_backward in the backward pass of Sequential.1 (InstanceNorm2d)")
+    script = shutil.copy(workspace.folder / re.search(r"python (\S+)", done.text)[1], tmp_path)
+    alone = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert "times what rounding can explain" in alone.stderr
+    assert "goldmatrix" not in (tmp_path / "reproduce.py").read_text()
+
+
+def test_what_no_step_explains_is_told_apart(workspace):
+    workspace.suite(PRODUCT)
+    workspace("update-golden").expect(0)
+    done = explained(workspace, PLANTED="1.01").expect(0, "a scale: the values are 1.01 times", "None, of ")
+    done.expect(0, "float64 result also differs from the stored", "bits left: aten.mm, at suites/mine.py:")
+    workspace("explain", "runs/latest", "product", PLANTED="1.02").expect(0, "not repeatable")
+
+    workspace.suite(PRODUCT.replace("64", "32"))
+    workspace("explain", "runs/latest", "product").expect(
+        3, "a scale", "now draws other inputs than in the run"
+    )
+    workspace("run").expect(1, "STALE")
+    workspace("explain", "runs/latest", "product").expect(0, "other inputs")
+
+    workspace("explain", "runs/latest", "prodcut").expect(2, "no verdict for 'prodcut'")
+    workspace("explain", "runs/latest", "product", "--cell", "a100").expect(2, "no cell named 'a100'")
+    workspace("explain", "suites", "product").expect(2, "suites is not a run's folder")
+
+
+def test_no_healthy_step_is_blamed(workspace):
+    workspace.suite("""
+        from torch import nn
+
+        class Masked(nn.Module):
+            def forward(self, x):
+                return x.masked_fill(x < 0, torch.finfo(x.dtype).min)
+
+        @case
+        def healthy(t):
+            fused = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+            layers = [nn.utils.spectral_norm(nn.Linear(8, 8)), fused]
+            with torch.no_grad():
+                x = t.module(nn.Sequential(*layers, Masked(), nn.Softmax(-1)))(t.randn(2, 8, 8))
+            values = torch.linalg.eigh(x + x.mT)[0] + torch.linalg.svd(x)[1]
+            return values + (x / 0).nan_to_num().sign()[:, 0] + (t.dtype == torch.float32)
+    """)
+    done = explained(workspace).expect(0, "goes wrong\n  None, of")
+    assert "Not checked" not in done.text

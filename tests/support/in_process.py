@@ -1,0 +1,75 @@
+"""The worker and the judge in this process, for one case."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+import torch
+
+from goldmatrix import case
+from goldmatrix.core import yamlfile
+from goldmatrix.core.cell import Target
+from goldmatrix.core.results import Produced
+from goldmatrix.judge import Evidence, Expected, Policy, Setting, envelope_among, replay_reach, verdict
+from goldmatrix.portable import tensors
+from goldmatrix.portable.envelope import Arithmetic, Envelope, Replay
+from goldmatrix.portable.protocol import Order
+from goldmatrix.portable.tensors import Tensor
+from goldmatrix.worker.cases.collection import Case
+from goldmatrix.worker.devices.switches import Switches
+from goldmatrix.worker.execute import Executor
+from support.workspace import REPOSITORY
+
+POLICY = yamlfile.load(REPOSITORY / "golden" / "tolerances.yaml", Policy).model
+SWITCHES = Switches("cpu", "strict", torch.get_num_threads())
+SETTING = Setting(POLICY, Target("x86-avx2", "strict"))
+IEEE = Arithmetic()
+
+
+class RecordedCase:
+    """It records the function's reference and envelope, and then judges runs against those."""
+
+    def __init__(self, function, dtype, arithmetic=IEEE):
+        self.case, self._arithmetic = (
+            Case(f"bench::f[{dtype}]", dtype, {}, case(function).goldmatrix_case, ""),
+            arithmetic,
+        )
+        self._folder = tempfile.TemporaryDirectory()
+        self.outputs, reference = self._load(self._obey("run").digest), self._obey("reference")
+        self.is_rerun = reference.is_rerun
+        self.reference = self._load(reference.digest)
+        self.envelope = Envelope.from_tensors(self._load(envelope_among(reference.envelopes, arithmetic)))
+
+    def _obey(self, task, **more):
+        executor = Executor("cpu", SWITCHES, Path(self._folder.name))
+        outcome = executor.obey(Order("", 1, task, [self._arithmetic], **more), self.case)
+        SWITCHES.reset(0)
+        assert outcome.message == ""
+        return outcome
+
+    def _load(self, digest):
+        return tensors.read(tensors.path_in(Path(self._folder.name), digest))[0]
+
+    def result(self, change=lambda values: values, with_replay=True):
+        outputs = {
+            name: Tensor.from_values(change(tensor.values().reshape(tensor.data.shape)), tensor.dtype)
+            for name, tensor in self.outputs.items()
+        }
+        evidence = Evidence(
+            setting=SETTING,
+            case_id=self.case.id,
+            run=Produced(digest="", inputs="", source="", dtype=self.case.dtype, has_reference=True),
+            outputs=outputs,
+            stored=Expected(tensors=self.reference),
+            stored_envelopes={IEEE.key: self.envelope},
+        )
+        if with_replay and (reach := replay_reach(evidence, verdict(evidence))):
+            replay = self._obey("replay", decisions=self._obey("record").decisions, reach=reach)
+            evidence = dataclasses.replace(evidence, replay=Replay.from_tensors(self._load(replay.digest)))
+        return verdict(evidence)
+
+    def comparisons(self, scaled_by=1):
+        return self.result(lambda values: values * scaled_by).comparisons
+
+    def verdict(self, scaled_by=1):
+        return self.result(lambda values: values * scaled_by).verdict

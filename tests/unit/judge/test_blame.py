@@ -1,0 +1,79 @@
+"""Which axis separates the cells that fail from those that pass."""
+
+import pytest
+
+from goldmatrix.core.results import CaseResult, CellResult
+from goldmatrix.judge.blame import blame
+from goldmatrix.matrix import Tables
+from goldmatrix.portable.fingerprint import Fingerprint
+from goldmatrix.report.blame import blame_sentence
+from support.workspace import MATRIX
+
+SITE = {"gpu": "a100", "torch": "1.7.1", "build": "source", "cuda": "11.1.1", "cudnn": "8.0.4"}
+
+
+def cell(verdict, precision="strict", isa="avx2", base=SITE, **axes):
+    case = CaseResult(id="s::c[float32]", verdict=verdict, evidence=["golden"])
+    return CellResult(
+        id="", axes=base | axes, fingerprint=Fingerprint(precision=precision, isa=isa), cases=[case]
+    )
+
+
+CPU = {"cpu": "native", "torch": "1.7.1", "build": "source"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "sentence"),
+    [
+        (
+            [
+                cell("failed"),
+                cell("error", gpu="v100"),
+                cell("close", cudnn="8.0.5"),
+                cell("skipped", cuda="11"),
+            ],
+            "Fails only with cuDNN 8.0.4:",
+        ),
+        (
+            [cell("failed"), cell("failed", gpu="v100"), cell("identical", base=CPU)],
+            "Fails only on a100 or v100:",
+        ),
+        (
+            [cell("failed"), cell("new", cuda="11.0", cudnn="8.0.5")],
+            "The matrix can't tell CUDA 11.1.1 from cuDNN 8.0.4. The cell {gpu: a100, torch: 1.7.1, "
+            "build: source, cuda: 11.1.1, cudnn: 8.0.5, precision: strict} would tell more:",
+        ),
+        (
+            # CUDA 10.2 can't serve an A100, so the GPU is what must change.
+            [cell("failed"), cell("new", gpu="v100", cuda="10.2")],
+            "The matrix can't tell a100 from CUDA 11.1.1. The cell {gpu: v100, torch: 1.7.1, "
+            "build: source, cuda: 11.1.1, cudnn: 8.0.4, precision: strict} would tell more:",
+        ),
+        (
+            [cell("failed", "tf32"), cell("close"), cell("close", "tf32", cudnn="8.0.5")],
+            "Fails only with cuDNN 8.0.4 and precision tf32 together:",
+        ),
+        (
+            [cell("failed", base=CPU), cell("close", base=CPU, cpu="avx2")],
+            "No one axis separates the cells that fail:",
+        ),
+    ],
+)
+def test_the_axis_is_named_or_the_cell_that_would_name_it(cells, sentence):
+    assert list(map(blame_sentence, blame(cells, Tables()))) == [sentence]
+
+
+def test_nothing_is_blamed_unless_some_cell_proves_the_case_right():
+    assert blame([cell("failed"), cell("inconclusive", "tf32"), cell("known", cuda="11.0")], Tables()) == []
+
+
+def test_a_run_prints_it_and_explain_sets_the_cells_side_by_side(workspace):
+    workspace.write("matrix.yaml", MATRIX.replace("torch: 2.13.0", "torch: 2.13.0, threads: [1, 2]"))
+    workspace.suite("""
+        @case
+        def total(t):
+            return t.randn(9, 9).sum(1) + (torch.get_num_threads() == 1 and t.dtype == torch.float32)
+    """)
+    done = workspace("run").expect(1, "Fails only with threads 1:\n  mine::total[float32]")
+    assert done.results["blame"][0]["axes"] == {"threads": ["1"]}
+    workspace("explain", "runs/latest", "total").expect(0, "which passes\n  threads 2 → 1", "off by +1")

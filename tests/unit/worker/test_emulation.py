@@ -1,0 +1,158 @@
+"""Whole operators and cells on the model of the tensor cores."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from goldmatrix import emulate
+from goldmatrix.worker.devices.switches import Switches
+from support.in_process import SWITCHES
+from support.workspace import MATRIX, REPOSITORY
+
+
+@pytest.fixture
+def on_a100():
+    def run(function, *inputs, precision="tf32"):
+        switches = Switches("cpu", precision, torch.get_num_threads(), "sm80")
+        switches.reset(0)
+        try:
+            with switches.hardware():
+                return with_gradients(function, *inputs)
+        finally:
+            SWITCHES.reset(0)
+
+    return run
+
+
+def with_gradients(function, *inputs):
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    y = function(*inputs)
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.dtype)
+    return [y.detach(), *torch.autograd.grad(y, inputs, dy)]
+
+
+def draws(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+@pytest.mark.parametrize(("dtype", "fmt"), [(torch.float32, "tf32"), (torch.bfloat16, "bf16")])
+def test_each_element_of_a_product_is_a_dot_product_of_the_model(on_a100, dtype, fmt):
+    a, b = (x.to(dtype) for x in draws((3, 70, 21), (3, 21, 130)))
+    rows = a[:, :, None].expand(3, 70, 130, 21).reshape(-1, 21).float()
+    columns = b.mT[:, None].expand(3, 70, 130, 21).reshape(-1, 21).float()
+    expected = emulate.dot(rows.numpy(), columns.numpy(), np.zeros(len(rows)), "a100", fmt)
+    assert torch.equal(on_a100(torch.bmm, a, b)[0].flatten(), torch.from_numpy(expected).to(dtype))
+
+
+OPERATORS = {
+    "linear": (functional.linear, (5, 9), (7, 9), (7,)),
+    "addbmm_": (lambda c, a, b: c.clone().addbmm_(a, b, beta=1 / 3, alpha=2), (5, 7), (2, 5, 9), (2, 9, 7)),
+    "conv1d": (lambda x, w: functional.conv1d(x, w, stride=3, dilation=2), (2, 4, 21), (6, 4, 3)),
+    "conv2d": (
+        lambda x, w: functional.conv2d(x, w, None, (2, 1), (1, 2), groups=2),
+        (2, 4, 8, 7),
+        (6, 2, 3, 2),
+    ),
+    "conv3d": (
+        lambda x, w: functional.conv3d(x, w, torch.ones(3, dtype=x.dtype)),
+        (1, 2, 3, 4, 5),
+        (3, 2, 2, 2, 2),
+    ),
+    "conv_transpose2d": (
+        lambda x, w: functional.conv_transpose2d(x, w, None, 2, 1, (1, 0), groups=2, dilation=(1, 3)),
+        (2, 4, 5, 6),
+        (4, 3, 3, 2),
+    ),
+    "causal attention": (
+        lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True),
+        (2, 4, 6, 8),
+        (2, 2, 9, 8),
+        (2, 2, 9, 8),
+    ),
+    "attention with a blind query": (
+        lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, torch.ones(6, 6).tril(-1).bool()),
+        *[(1, 2, 6, 8)] * 3,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_forward_and_backward_keep_the_bits_that_the_switches_allow(on_a100, name):
+    function, *shapes = OPERATORS[name]
+    inputs = draws(*shapes)
+    exact = with_gradients(function, *(x.double() for x in inputs))
+    for precision in ("tf32", "tf32conv", "strict"):
+        reduced = precision == "tf32" or (precision == "tf32conv" and name.startswith("conv"))
+        results = on_a100(function, *inputs, precision=precision)
+        errors = [float((y - right).norm() / right.norm()) for y, right in zip(results, exact, strict=True)]
+        assert max(errors) < (1e-3 if reduced else 1e-6)
+        # An addend's gradient is no product.
+        assert sum(error < 5e-5 for error in errors) == (name in ("linear", "addbmm_")) or not reduced
+
+
+def test_a_recurrent_layer_follows_the_switch_of_cudnn_in_both_passes(on_a100):
+    def gru(x, w, u):
+        return torch.gru(x, torch.zeros(1, 2, 4), [w, u], False, 1, 0.0, True, False, False)[0]
+
+    def then_a_product(x, w, u, v):
+        return gru(x, w, u) @ v
+
+    *inputs, v = draws((5, 2, 4), (12, 4), (12, 4), (4, 4))
+    default, tf32, strict = (on_a100(gru, *inputs, precision=p) for p in ("tf32conv", "tf32", "strict"))
+    assert all(map(torch.equal, default, tf32))
+    assert not any(map(torch.equal, default, strict))
+    assert torch.equal(on_a100(then_a_product, *inputs, v, precision="tf32conv")[0], default[0] @ v)
+
+
+@pytest.fixture
+def laptop(workspace):
+    cells = "{gpu: [a100, t4], torch: [2.9.1, 2.13.0], cuda: 12.6, precision: [strict, tf32]}"
+    workspace.write("matrix.yaml", MATRIX.replace("{cpu: native, torch: 2.13.0}", cells))
+    shutil.copytree(REPOSITORY / "golden", workspace.folder / "golden")
+    return workspace
+
+
+def test_tf32_is_named_where_it_proves_nothing_and_where_it_is_forbidden(laptop):
+    chosen = ["--gpu", "a100", "--emulate", "--suite", "smoke,invariance"]
+    chosen += ["-k", "pointwise_conv3d[float32", "-k", "ill_conditioned"]
+    done = laptop("run", *chosen, "--precision", "tf32").expect(3, "TF32 keeps no digit here", "Emulated: ")
+    done.expect(
+        3,
+        "every selected case of invariance was",
+        "Not selected: 1 cell for a100 (1): --emulate takes the newest release",
+    )
+    assert done.verdicts == {"pointwise_conv3d": "new", "ill_conditioned_product": "inconclusive"}
+    assert (done.cell["target"], done.cell["emulated"]) == ("sm80-tf32-emulated", True)
+    assert done.cell["fingerprint"]["probe"] == {"matmul": 11, "convolution": 11}
+
+    leak = "import torch\nconv3d = torch.nn.functional.conv3d\n"
+    leak += (
+        "def leaky(*operands):\n    torch.backends.cudnn.allow_tf32 = True\n    return conv3d(*operands)\n"
+    )
+    laptop.suite(f"{leak}torch.nn.functional.conv3d = leaky\n@case\ndef pointwise(t):\n    return t.randn(1)")
+    strict = laptop("run", *chosen[:3], "--precision", "strict", "--suite", "smoke,mine", "-k", "pointwise")
+    strict.expect(1, "emulated a100 · torch 2.13.0 · strict", "this looks like TF32, which this cell forbids")
+    assert strict.cases["pointwise_conv3d"]["produced"] == done.cases["pointwise_conv3d"]["produced"]
+
+
+def test_an_emulated_golden_is_kept_apart_from_a_real_one(laptop):
+    chosen = ["--gpu", "a100", "--precision", "tf32", "--emulate", "--suite", "smoke", "-k", "::cnn[float32"]
+    before = laptop.locks()
+    laptop("update-golden", *chosen).expect(0, "1 added")
+    assert laptop.locks().keys() - before.keys() == {"sm80-tf32-emulated/smoke.lock"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "--emulate takes a GPU"),
+        (["--gpu", "a100", "--cpu", "native"], "--emulate takes a GPU"),
+        (["--gpu", "t4"], "no model of the t4 (sm75)"),
+    ],
+)
+def test_what_cant_be_emulated_is_refused(laptop, arguments, message):
+    laptop("run", "--suite", "smoke", "--emulate", *arguments).expect(2, message)
