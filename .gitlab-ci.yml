@@ -1,4 +1,4 @@
-# Merge requests are linted and tested. A schedule runs the matrix: see docs/gitlab.md.
+# Merge requests are linted and tested. A schedule runs the matrix: see docs/how-to/set-up-gitlab.md.
 include:
   - local: .gitlab/setup.yml
 

@@ -1,4 +1,4 @@
-"""Each figure of docs/speed.md, beside its peer in the same run.
+"""Each figure of docs/reference/speed.md, beside its peer in the same run.
 
 pip install pytest-regressions pandas
 python benchmarks/speed.py [small|large|start|scale|report|downloads]...

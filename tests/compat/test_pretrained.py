@@ -23,5 +23,6 @@ def test_a_pretrained_model_is_recorded_passes_elsewhere_and_fails_when_broken(t
     # The tests' own torch, to save making a venv.
     changes = {"runtime: venv": f"python: {json.dumps(sys.executable)}", "s3://goldens/models": bucket.url}
     changes["goldmatrix explain"] = "true"  # it takes minutes, and the tutorial has it too
-    follow("your-model.md", tmp_path, Path(sys.executable).parent, changes, PYTHONPATH=str(packages))
+    page = "how-to/guard-your-model.md"
+    follow(page, tmp_path, Path(sys.executable).parent, changes, PYTHONPATH=str(packages))
     assert len(bucket.keys()) == 2

@@ -14,12 +14,13 @@ from goldmatrix.core import yamlfile
 from goldmatrix.judge import KnownIssues, Policy
 from goldmatrix.matrix import Matrix
 from support.manual import PAGES, blocks, follow
+from support.workspace import REPOSITORY
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 
 
 def test_the_page_on_pytest(tmp_path):
-    follow("pytest.md", tmp_path, Path(sys.executable).parent)
+    follow("how-to/use-pytest.md", tmp_path, Path(sys.executable).parent)
     assert list(tmp_path.glob("golden/*/tests.test_ramp.lock"))
 
 
