@@ -55,3 +55,9 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    linked = {readme.parent / target for target in re.findall(r"\]\(([^)#]+)", readme.read_text())}
+    assert [page for page in others if page not in linked] == []
