@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support.workspace import PRODUCT, REPOSITORY, Workspace
+from support.workspace import MATRIX, PRODUCT, REPOSITORY, Workspace
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +95,15 @@ def test_no_healthy_step_is_blamed(workspace):
     """)
     done = explained(workspace).expect(0, "goes wrong\n  None, of")
     assert "Not checked" not in done.text
+
+
+def test_a_run_names_the_axis_and_explain_sets_the_cells_side_by_side(workspace):
+    workspace.write("matrix.yaml", MATRIX.replace("torch: 2.13.0", "torch: 2.13.0, threads: [1, 2]"))
+    workspace.suite("""
+        @case
+        def total(t):
+            return t.randn(9, 9).sum(1) + (torch.get_num_threads() == 1 and t.dtype == torch.float32)
+    """)
+    done = workspace("run").expect(1, "Fails only with threads 1:\n  mine::total[float32]")
+    assert done.results["blame"][0]["axes"] == {"threads": ["1"]}
+    workspace("explain", "runs/latest", "total").expect(0, "which passes\n  threads 2 → 1", "off by +1")

@@ -2,93 +2,16 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 
 from support.gpus import A100, FAKE_GPU, machine_with
-from support.workspace import PRODUCT, REPOSITORY, Workspace
-
-TESTS = """
-import os
-import pytest, torch
-
-GAIN = float(os.environ.get("PLANTED", 1))
-
-@pytest.mark.parametrize("size", [3, 5])
-def test_ramp(golden, size, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    golden.check({"y": torch.linspace(1, 2, size) * GAIN, "steps": [size]})
-
-class TestModel:
-    def test_steps(self, golden):
-        golden.check(torch.ones(2))
-        golden.check(torch.zeros(2).numpy())
-        golden.check(torch.ones(2) * GAIN, "halves", dtype=torch.float16)
-
-def test_broken(golden):
-    golden.check(torch.ones(2))
-    assert "BROKEN" not in os.environ
-"""
-
-
-def with_pytest(workspace):
-    tool = Workspace.__new__(Workspace)
-    vars(tool).update(
-        vars(workspace),
-        command=[sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"],
-    )
-    return tool
+from support.workspace import PRODUCT, REPOSITORY, with_pytest
 
 
 @pytest.fixture
 def pytest_in(workspace):
     return with_pytest(workspace)
-
-
-def test_goldens_are_recorded_under_xdist_and_judged_by_the_policy(workspace, pytest_in, bucket):
-    workspace.write("matrix.yaml", f"store: {bucket.url}\nmatrix: {{cpu: native, torch: 2.13.0}}")
-    workspace.write("tests/test_model.py", TESTS)
-    pytest_in("-k", "ramp").expect(
-        1, "2 failed", "it has no golden for ", "'tests/test_model.py::test_ramp[3]' --update-golden"
-    )
-    pytest_in("-n2", "--update-golden", BROKEN="1").expect(
-        1, "5 added, 1 not recorded", "Review and commit golden/"
-    )
-    names = [
-        "TestModel.test_steps",
-        "TestModel.test_steps.2",
-        "TestModel.test_steps.halves",
-        "test_ramp[3]",
-        "test_ramp[5]",
-    ]
-    assert list(workspace.entries(suite="tests.test_model")) == [
-        f"tests.test_model::{name}" for name in names
-    ]
-    assert len(bucket.keys()) == 1
-    workspace("golden", "verify").expect(0)
-
-    pytest_in.folder /= "tests"
-    pytest_in("-n2", "-k", "not broken", PLANTED="1.000001").expect(0, "3 close", "2 identical")
-    pytest_in.folder = workspace.folder
-    done = pytest_in("-k", "not broken", PLANTED="1.001")
-    done.expect(1, "2 failed, 1 passed", "y: 3 of 3 elements past the limit", "--golden-reason WHY")
-    before = workspace.locks()
-    pytest_in("-k", "ramp", "--update-golden", PLANTED="1.001").expect(1, "its golden needs --golden-reason")
-    assert workspace.locks() == before
-    workspace.write("golden/tolerances.yaml", "overrides: {case: 'tests.test_model::test_ramp', rtol: 1e-2}")
-    pytest_in("-k", "ramp", PLANTED="1.001").expect(0, "2 close")
-    pytest_in("-k", "ramp", "--update-golden", "--golden-reason=gain", PLANTED="2").expect(0, "2 replaced")
-    pytest_in("-k", "ramp", "--golden-store=empty", GOLDMATRIX_CACHE="empty").expect(
-        1, "UNJUDGED", "2 failed"
-    )
-
-
-def test_a_store_that_refuses_the_upload_fails_the_session(workspace, pytest_in):
-    workspace.write("test_model.py", TESTS)
-    done = pytest_in("--update-golden", "--golden-store=s3://nowhere", AWS_MAX_ATTEMPTS="1")
-    done.expect(1, "4 passed", "Recording failed: can't reach the store")
-    assert workspace.locks() == {}
 
 
 def test_a_gpus_goldens_follow_its_precision_switches(workspace, pytest_in):

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from support import servers
 from support.workspace import PRODUCT, Workspace
 
 OTHER = "@case\ndef other(t):\n    return t.randn(9).exp()\n"
@@ -109,33 +108,6 @@ def test_a_case_without_a_reference_is_judged_by_its_golden(workspace):
     workspace("update-golden").expect(0, "1 added")
     done = workspace("run", PLANTED="1.001").expect(1, "No reference, so only the golden", "fixed rule")
     assert done.cases["product"]["evidence"] == ["golden"]
-
-
-@pytest.mark.parametrize("fault", ["missing", "corrupt", "down", "denied"])
-def test_a_store_that_is_needed_and_fails_is_exit_3_and_never_new(recorded, request, fault):
-    store = ["--store", request.getfixturevalue("bucket").url] if fault in ("down", "denied") else []
-    environment = {"AWS_SECRET_ACCESS_KEY": "wrong", "AWS_MAX_ATTEMPTS": "1", "PLANTED": "1.0000002"}
-    if fault == "down":
-        environment["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{servers.free_port()}"
-    for pack in recorded.folder.glob("golden/packs/*"):
-        pack.write_bytes(pack.read_bytes()[:-1] + b"?") if fault == "corrupt" else pack.unlink()
-    message = {
-        "missing": "has no ",
-        "corrupt": "is corrupt",
-        "down": "Could not connect",
-        "denied": "denies access",
-    }
-    done = recorded("run", *store, **environment).expect(3, message[fault])
-    assert (done.verdicts, done.cell["status"]) == ({"other": "identical"}, "unrun")
-    assert [case["id"] for case in done.cell["unjudged"]] == [ID]
-
-
-def test_a_store_that_refuses_the_upload_leaves_the_locks_alone(workspace, original, bucket):
-    run = original.folder / "runs" / "latest"
-    workspace("update-golden", "--from", run, "--store", bucket.url, AWS_SECRET_ACCESS_KEY="x").expect(
-        3, "denies"
-    )
-    assert workspace.locks() == {}
 
 
 def test_an_update_killed_at_any_step_loses_nothing(recorded, tmp_path):

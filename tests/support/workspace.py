@@ -140,3 +140,12 @@ def wait_until(condition, seconds=120):
 def is_running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
     return state.strip()[:1] not in ("", "Z")
+
+
+def with_pytest(workspace):
+    tool = Workspace.__new__(Workspace)
+    vars(tool).update(
+        vars(workspace),
+        command=[sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"],
+    )
+    return tool

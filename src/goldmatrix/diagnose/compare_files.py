@@ -97,7 +97,7 @@ def _read(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def _tensor(array: "tensors.Array") -> Tensor:
+def _tensor(array: tensors.Array) -> Tensor:
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], axis=-1)
     if array.dtype.kind == "u" and array.dtype.itemsize > 1 and array.max(initial=0) < 2**63:

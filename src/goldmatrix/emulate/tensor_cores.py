@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Callable, Mapping, NamedTuple
 
 import numpy as np
 
+from goldmatrix.portable.tensors import Array
+
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-
-    from goldmatrix.portable.tensors import Array
 
 
 class _Core(NamedTuple):

@@ -1,6 +1,6 @@
 """Compares one output with its expected values, a chunk at a time, so that memory stays small."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,10 +8,7 @@ from goldmatrix.core.results import Against, Comparison, Element
 from goldmatrix.judge.bias import bias_margin
 from goldmatrix.judge.tolerance import CHUNK, Fixed, Rms, Tolerance
 from goldmatrix.portable.limits import SQUARABLE, absolute_errors
-from goldmatrix.portable.tensors import FLOATS, Tensor
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
+from goldmatrix.portable.tensors import FLOATS, Array, Tensor
 
 
 def mismatch(name: str, actual: Tensor, expected: Tensor, against: Against) -> Comparison | None:
@@ -28,11 +25,11 @@ def mismatch(name: str, actual: Tensor, expected: Tensor, against: Against) -> C
 
 class Chunk(NamedTuple):
     start: int
-    found: "Array"
-    wanted: "Array"
-    size: "Array"  # of each wanted value; zero if it is not finite
-    limits: "Array"
-    margins: "Array"
+    found: Array
+    wanted: Array
+    size: Array  # of each wanted value; zero if it is not finite
+    limits: Array
+    margins: Array
 
 
 def chunk_at(start: int, actual: Tensor, expected: Tensor, tolerance: Tolerance) -> Chunk:

@@ -1,17 +1,13 @@
 """What kind of difference an output shows."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from goldmatrix.core.results import HISTOGRAM_EDGES, Comparison, Difference
 from goldmatrix.judge.compare import chunk_at
 from goldmatrix.judge.tolerance import CHUNK, Rms, Tolerance, rms_of
-from goldmatrix.portable.tensors import FLOATS, Tensor
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
+from goldmatrix.portable.tensors import FLOATS, Array, Tensor
 
 # A scale or an offset must account for this share of the squared error.
 _EXPLAINED = 0.8
@@ -29,7 +25,7 @@ class _Picture:
         self._past = np.zeros(math.prod(self._blocks), np.int64)
         self.histogram = np.zeros(len(HISTOGRAM_EDGES) + 1, np.int64)
 
-    def add(self, start: int, margins: "Array") -> None:
+    def add(self, start: int, margins: Array) -> None:
         self.histogram += np.bincount(
             np.searchsorted(HISTOGRAM_EDGES, margins), minlength=len(self.histogram)
         )

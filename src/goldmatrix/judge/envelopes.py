@@ -5,15 +5,12 @@ Envelopes come in mappings by their keys, and may be loaded only when they are l
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from goldmatrix.portable.envelope import Arithmetic, Envelope, Replay, Spread
-from goldmatrix.portable.tensors import FLOATS, Tensor
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
+from goldmatrix.portable.tensors import FLOATS, Array, Tensor
 
 Envelopes = Mapping[str, Envelope]
 Item = TypeVar("Item")
@@ -105,7 +102,7 @@ def _fit(first: Tensor, second: Tensor) -> bool:
     return first.data.shape == second.data.shape
 
 
-def _ratio(now: "Array", then: "Array") -> float:
+def _ratio(now: Array, then: Array) -> float:
     both = (now > 0) & (then > 0) & np.isfinite(now) & np.isfinite(then)
     # For integers, and for an output that was exact, the measure is how many elements can move at all.
     moving = np.count_nonzero(now) / (np.count_nonzero(then) + 1)
@@ -153,7 +150,7 @@ def _completed(kept: Envelope, fresh: Envelope, may_limit: Callable[[str, Tensor
     return Envelope(spreads, kept.rough, reshaped, flips, fresh.reach, steady)
 
 
-def _with_sigma(spread: Spread, values: "Array") -> Spread:
+def _with_sigma(spread: Spread, values: Array) -> Spread:
     return spread._replace(
         sigma=Tensor.from_values(values.reshape(spread.sigma.data.shape), spread.sigma.dtype)
     )

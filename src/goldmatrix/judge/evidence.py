@@ -6,16 +6,14 @@ Tensors are given as mappings, which may load on first use: a case with known bi
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from goldmatrix.core.cell import Target
 from goldmatrix.core.results import Produced
 from goldmatrix.judge.cell_issues import CellIssues
 from goldmatrix.judge.policy import Policy
 from goldmatrix.portable.envelope import Envelope, Replay
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
+from goldmatrix.portable.tensors import Tensors
 
 Stack = Mapping[str, str]
 
@@ -35,7 +33,7 @@ class Setting:
 class Expected:
     """A golden or a reference, with the digests of the inputs and the code that gave it."""
 
-    tensors: "Tensors"
+    tensors: Tensors
     digest: str = ""
     inputs: str = ""
     source: str = ""
@@ -71,7 +69,7 @@ class Evidence:
     setting: Setting
     case_id: str
     run: Produced | Ending
-    outputs: "Tensors" = field(default_factory=dict)
+    outputs: Tensors = field(default_factory=dict)
     golden: ExpectedGolden | None = None
     stored: Expected | None = None  # the reference in the lock
     stored_envelopes: Mapping[str, Envelope] = field(default_factory=dict)
@@ -79,7 +77,7 @@ class Evidence:
     computed_envelopes: Mapping[str, Envelope] = field(default_factory=dict)
     replay: Replay | None = None
     # The replay's decisions were recorded in a second run. These are its outputs, if they have other bits.
-    rerun_outputs: "Tensors | None" = None
+    rerun_outputs: Tensors | None = None
 
     @property
     def is_settled(self) -> bool:

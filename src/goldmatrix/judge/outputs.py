@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from goldmatrix.core.cell import Target
 from goldmatrix.core.results import Against, Comparison, Difference
@@ -12,10 +11,7 @@ from goldmatrix.judge.difference import difference
 from goldmatrix.judge.policy import Policy, Rule
 from goldmatrix.judge.tolerance import Derived, Fixed, Tolerance, rms_of
 from goldmatrix.portable.envelope import Envelope
-from goldmatrix.portable.tensors import FLOATS, Tensor
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
+from goldmatrix.portable.tensors import FLOATS, Tensor, Tensors
 
 
 @dataclass(frozen=True)
@@ -27,9 +23,9 @@ class Judge:
     case_id: str
     dtype: str
     envelope: Envelope  # empty if there is none
-    shifts: "Tensors" = field(default_factory=dict)  # from a branch replay
+    shifts: Tensors = field(default_factory=dict)  # from a branch replay
 
-    def compare(self, outputs: "Tensors", expected: "Tensors", against: Against) -> list[Comparison]:
+    def compare(self, outputs: Tensors, expected: Tensors, against: Against) -> list[Comparison]:
         comparisons = [
             Comparison(output=n, against=against, fault="missing") for n in expected if n not in outputs
         ]
@@ -53,11 +49,11 @@ class Judge:
         return sorted(comparisons, key=lambda comparison: comparison.output)
 
     def differences(
-        self, outputs: "Tensors", expected: "Tensors", against: Against
+        self, outputs: Tensors, expected: Tensors, against: Against
     ) -> list[tuple[Comparison, Difference]]:
         return [(c, self.difference(outputs, expected, c)) for c in self.compare(outputs, expected, against)]
 
-    def difference(self, outputs: "Tensors", expected: "Tensors", comparison: Comparison) -> Difference:
+    def difference(self, outputs: Tensors, expected: Tensors, comparison: Comparison) -> Difference:
         """The kind of difference behind one of the comparisons that ``compare`` gave."""
         if comparison.found or comparison.fault not in (None, "values", "nonfinite"):
             return Difference(kind="structure")

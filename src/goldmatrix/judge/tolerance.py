@@ -3,17 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
 from goldmatrix.judge.policy import Limits, Rule
 from goldmatrix.portable.envelope import Spread
 from goldmatrix.portable.limits import SQUARABLE, derived_limits, rms_share
-from goldmatrix.portable.tensors import FLOATS, Tensor
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
+from goldmatrix.portable.tensors import FLOATS, Array, Tensor
 
 CHUNK = 1 << 16
 
@@ -34,7 +31,7 @@ class Tolerance(Protocol):
     def working_dtype(self) -> str:
         """The dtype whose rounding and underflow the limits allow for."""
 
-    def limits(self, size: "Array", start: int) -> "Array":
+    def limits(self, size: Array, start: int) -> Array:
         """For the flat slice that begins at ``start``. ``size`` holds the expected magnitudes."""
 
 
@@ -65,7 +62,7 @@ class Derived:
         # The case's dtype, so that a result in too narrow a dtype gets no wider limit. Sigma covers casts.
         return self.case_dtype if {self.case_dtype, self.dtype} <= FLOATS.keys() else self.dtype
 
-    def limits(self, size: "Array", start: int) -> "Array":
+    def limits(self, size: Array, start: int) -> Array:
         sigma, sigmas = (
             self.spread.sigma.narrow(start, start + len(size)),
             self.factors.element * self.widening,
@@ -89,11 +86,12 @@ class Fixed:
     def working_dtype(self) -> str:
         return self.dtype
 
-    def limits(self, size: "Array", start: int) -> "Array":
+    def limits(self, size: Array, start: int) -> Array:
         limits: Array = size * self.rule.rtol
         limits += self.rule.atol + self.rule.rms * self.scale
         if self.dtype not in FLOATS:
-            return limits + self.rule.ulp
+            limits += self.rule.ulp
+            return limits
         form = FLOATS[self.dtype]
         last_places = _power_of_two_below(np.maximum(size, form.smallest_normal))
         # A float64 reference lies up to half a place from the best answer that the dtype can give.
@@ -104,7 +102,7 @@ class Fixed:
         return limits
 
 
-def _power_of_two_below(size: "Array") -> "Array":
+def _power_of_two_below(size: Array) -> Array:
     """In place, by keeping only the bits of the exponent, which are those that are set in infinity."""
     bits = size.view(f"i{size.itemsize}")
     bits &= np.array(np.inf, size.dtype).view(bits.dtype)
@@ -117,7 +115,7 @@ class Rms:
     def __init__(self) -> None:
         self._norm, self._count = 0.0, 0
 
-    def add(self, values: "Array") -> None:
+    def add(self, values: Array) -> None:
         self._count += len(values)
         if largest := float(np.abs(values).max(initial=0)):
             scaled = values / largest if math.isfinite(largest) else np.ones(1)
@@ -136,7 +134,7 @@ def rms_of(tensor: Tensor, dtype: str) -> float:
     if tensor.data.size > CHUNK and tensor.dtype in FLOATS and (plain := _plain_rms(tensor, dtype)):
         return plain
 
-    def sizes() -> Iterator["Array"]:
+    def sizes() -> Iterator[Array]:
         for start in range(0, tensor.data.size, CHUNK):
             values = np.abs(tensor.values(start, start + CHUNK).astype(np.float64, copy=False))
             yield values[values <= FLOATS.get(dtype, FLOATS["float64"]).largest]

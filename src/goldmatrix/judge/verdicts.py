@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from goldmatrix.core import sentences
 from goldmatrix.core.cell import changes, numbers
@@ -13,10 +13,7 @@ from goldmatrix.judge.evidence import Ending, Evidence, Expected, Stack
 from goldmatrix.judge.outputs import Judge, sensitivity_of
 from goldmatrix.portable.envelope import Arithmetic, Envelope
 from goldmatrix.portable.protocol import INVARIANTS_OUTPUT
-from goldmatrix.portable.tensors import Tensor
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
+from goldmatrix.portable.tensors import Tensor, Tensors
 
 _MOST_DESCRIBED = 3
 
@@ -189,7 +186,7 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
 def _check(evidence: Evidence, run: Produced, against: Against, expected: Expected) -> _Check:
     setting, replay = evidence.setting, evidence.replay
 
-    def under(envelope: Envelope, shifts: "Tensors", outputs: "Tensors") -> _Check:
+    def under(envelope: Envelope, shifts: Tensors, outputs: Tensors) -> _Check:
         judge = Judge(setting.policy, setting.target, evidence.case_id, run.dtype, envelope, shifts)
         comparisons = judge.compare(outputs, expected.tensors, against)
         return _Check(against, expected, judge, comparisons, not expected.is_current(run))

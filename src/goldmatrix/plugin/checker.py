@@ -7,7 +7,6 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 import torch
@@ -24,7 +23,7 @@ from goldmatrix.plugin.config import PluginConfig, in_pytest_options
 from goldmatrix.plugin.in_process import InProcess, judge_case
 from goldmatrix.portable import protocol
 from goldmatrix.portable.fingerprint import Fingerprint
-from goldmatrix.portable.tensors import DTYPES, blank, save
+from goldmatrix.portable.tensors import DTYPES, Array, blank, save
 from goldmatrix.project.project import Project
 from goldmatrix.report import wording
 from goldmatrix.run.context import RunContext
@@ -37,10 +36,7 @@ from goldmatrix.worker.cases.outputs import capture, flatten
 from goldmatrix.worker.devices.fingerprint import fingerprint
 from goldmatrix.worker.devices.switches import precision_in_force
 
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
-
-Arrays = dict[str, "Array"]
+Arrays = dict[str, Array]
 
 
 @dataclasses.dataclass

@@ -8,14 +8,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from goldmatrix.portable.tensors import Tensor
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
+from goldmatrix.portable.tensors import Tensor, Tensors
 
 # Raise this whenever worker/reference would measure other envelopes for the same case.
 ENVELOPE_METHOD = 2

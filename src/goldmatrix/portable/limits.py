@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from goldmatrix.portable.tensors import FLOATS
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
+from goldmatrix.portable.tensors import FLOATS, Array
 
 # By default an element may be off by this many sigmas, and the RMS of many errors may reach this many.
 ELEMENT_SIGMAS, RMS_SIGMAS = 10, 3

@@ -12,15 +12,11 @@ import mmap
 import os
 import struct
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Collection, Iterator, Mapping, NamedTuple
+from typing import Any, BinaryIO, Collection, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Array = NDArray[Any]
-    Tensors = Mapping[str, "Tensor"]
+Array = np.ndarray
 
 _MAP_FROM_BYTES, _PIECE_BYTES = 1 << 20, 4 << 20
 
@@ -84,26 +80,29 @@ class Tensor(NamedTuple):
         """A flat slice, with halves as float32. It may be the tensor's own memory."""
         part = self.data.reshape(-1)[start:stop]
         if stop is not None and start * part.itemsize // _PIECE_BYTES != stop * part.itemsize // _PIECE_BYTES:
-            self._let_go()
+            self._release_pages()
         if self.dtype == "bfloat16":
             part = (part.astype("<u4") << 16).view("<f4")
         return part.astype(np.float32) if self.dtype == "float16" else part
 
     def pieces(self) -> Iterator[memoryview]:
-        """Its bytes."""
+        """The tensor's bytes, a few megabytes at a time."""
         raw = self.data.reshape(-1).view(np.uint8).data
         for start in range(0, len(raw), _PIECE_BYTES):
             yield raw[start : start + _PIECE_BYTES]
             if len(raw) >= _MAP_FROM_BYTES:
-                self._let_go()
+                self._release_pages()
 
-    def _let_go(self) -> None:
+    def _release_pages(self) -> None:
         """The pages of a mapped file would otherwise count as this process's memory, once they are read."""
         owner: Any = self.data
         while isinstance(owner, (np.ndarray, memoryview)):
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         if isinstance(owner, mmap.mmap) and not self.data.flags.writeable:
             owner.madvise(mmap.MADV_DONTNEED)
+
+
+Tensors = Mapping[str, Tensor]
 
 
 def digest(tensors: Tensors) -> str:
@@ -159,9 +158,9 @@ def path_in(folder: Path, tensors_digest: str) -> Path:
 
 
 def save(folder: Path, tensors: Tensors) -> str:
-    """Into a run's folder. In place, since a rename costs as much as a small case.
+    """Writes them into a run's folder, and returns their digest.
 
-    Whoever else writes that name writes the same bytes, and so mends what a killed worker left.
+    The write needs no rename: whoever else writes that name writes the same bytes, and completes the file.
     """
     name = digest(tensors)
     descriptor = os.open(path_in(folder, name), os.O_WRONLY | os.O_CREAT, 0o666)
@@ -171,7 +170,7 @@ def save(folder: Path, tensors: Tensors) -> str:
 
 
 def blank(tensors: Tensors, allowed: Collection[str] = ()) -> list[str]:
-    """The names of those that hold no finite value. ``allowed`` may have "empty" and "nonfinite"."""
+    """The names of the tensors that hold no finite value. ``allowed`` may have "empty" and "nonfinite"."""
 
     def is_blank(tensor: Tensor) -> bool:
         if not tensor.data.size:

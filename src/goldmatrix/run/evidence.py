@@ -4,7 +4,6 @@ import datetime
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from goldmatrix.core.cell import AXES, Target
 from goldmatrix.core.results import CellResult, Produced
@@ -20,12 +19,9 @@ from goldmatrix.judge import (
 from goldmatrix.portable import tensors
 from goldmatrix.portable.envelope import Envelope, Replay
 from goldmatrix.portable.protocol import suite_of
-from goldmatrix.portable.tensors import Tensor
+from goldmatrix.portable.tensors import Tensor, Tensors
 from goldmatrix.project.project import Project
 from goldmatrix.store import Golden, Locks, Reference, Stored, read_loose
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
 
 # Stands for the pack of tensors that are still only in the run's folder.
 NOT_PACKED = "0" * 64
@@ -97,7 +93,7 @@ class EvidenceLoader:
                 ):
                     yield found
 
-    def tensors(self, what: Stored | str) -> "Tensors":
+    def tensors(self, what: Stored | str) -> Tensors:
         """The tensors load on first use. A digest alone names tensors that this run made."""
         if isinstance(what, Stored) and what.pack != NOT_PACKED:
             return _OnFirstUse(lambda: self._project.archive.load(what))
@@ -137,7 +133,7 @@ class EvidenceLoader:
 
 
 class _OnFirstUse(Mapping[str, Tensor]):
-    def __init__(self, load: Callable[[], "Tensors"]) -> None:
+    def __init__(self, load: Callable[[], Tensors]) -> None:
         self._load = functools.cache(load)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -153,7 +149,7 @@ class _OnFirstUse(Mapping[str, Tensor]):
 class _Envelopes(Mapping[str, Envelope]):
     """Only the envelopes that are looked up get loaded."""
 
-    def __init__(self, stored: Mapping[str, "Tensors"]) -> None:
+    def __init__(self, stored: Mapping[str, Tensors]) -> None:
         self._stored = stored
 
     def __getitem__(self, key: str) -> Envelope:

@@ -9,6 +9,7 @@ import torch
 from goldmatrix import invariants
 from goldmatrix.portable import tensors
 from goldmatrix.portable.protocol import INVARIANTS_OUTPUT
+from goldmatrix.portable.tensors import Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Context
 from goldmatrix.worker.cases.outputs import capture, from_numpy
@@ -17,7 +18,6 @@ from goldmatrix.worker.devices.gpu_use import GpuUse
 from goldmatrix.worker.devices.switches import Switches
 
 if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
     from goldmatrix.worker.reference.rough_envelope import Jitter
 
 

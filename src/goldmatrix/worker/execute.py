@@ -8,7 +8,7 @@ import re
 import time
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple
+from typing import Any, Callable, ContextManager, NamedTuple
 
 import torch
 
@@ -16,6 +16,7 @@ from goldmatrix.portable import tensors
 from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.protocol import SCRIPT_FILE, Order, Outcome, Trace
 from goldmatrix.portable.secrets import Mask
+from goldmatrix.portable.tensors import Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Context
 from goldmatrix.worker.cases.decorator import DefinitionError, InvariantError, Skipped
@@ -23,9 +24,6 @@ from goldmatrix.worker.cases.outputs import capture
 from goldmatrix.worker.devices.switches import Switches
 from goldmatrix.worker.evaluation import Evaluator, Run
 from goldmatrix.worker.reference.compute import OurFaultError, Reference
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
 
 _ATEN_NAMES = {
     "float16": "Half",

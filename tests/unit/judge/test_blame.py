@@ -7,7 +7,6 @@ from goldmatrix.judge.blame import blame
 from goldmatrix.matrix import Tables
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.report.blame import blame_sentence
-from support.workspace import MATRIX
 
 SITE = {"gpu": "a100", "torch": "1.7.1", "build": "source", "cuda": "11.1.1", "cudnn": "8.0.4"}
 
@@ -65,15 +64,3 @@ def test_the_axis_is_named_or_the_cell_that_would_name_it(cells, sentence):
 
 def test_nothing_is_blamed_unless_some_cell_proves_the_case_right():
     assert blame([cell("failed"), cell("inconclusive", "tf32"), cell("known", cuda="11.0")], Tables()) == []
-
-
-def test_a_run_prints_it_and_explain_sets_the_cells_side_by_side(workspace):
-    workspace.write("matrix.yaml", MATRIX.replace("torch: 2.13.0", "torch: 2.13.0, threads: [1, 2]"))
-    workspace.suite("""
-        @case
-        def total(t):
-            return t.randn(9, 9).sum(1) + (torch.get_num_threads() == 1 and t.dtype == torch.float32)
-    """)
-    done = workspace("run").expect(1, "Fails only with threads 1:\n  mine::total[float32]")
-    assert done.results["blame"][0]["axes"] == {"threads": ["1"]}
-    workspace("explain", "runs/latest", "total").expect(0, "which passes\n  threads 2 → 1", "off by +1")

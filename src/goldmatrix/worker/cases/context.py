@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import math
-from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 import numpy as np
 import torch
 
-from goldmatrix.portable.tensors import FLOATS
+from goldmatrix.portable.tensors import FLOATS, Array
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
 from goldmatrix.worker.cases.outputs import capture, difference, dtype_name
 from goldmatrix.worker.cases.random_stream import GENERATOR, Stream, rounded, seed_of
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 

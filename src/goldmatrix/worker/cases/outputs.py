@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import torch
 
 from goldmatrix.portable.secrets import encodable, without_logins
-from goldmatrix.portable.tensors import DTYPES, Tensor
+from goldmatrix.portable.tensors import DTYPES, Tensor, Tensors
 from goldmatrix.worker.cases.decorator import DefinitionError
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
 
 
 @functools.lru_cache(maxsize=None)

@@ -10,12 +10,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import statistics
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
+from goldmatrix.portable.tensors import Array
 
 GENERATOR = 1
 

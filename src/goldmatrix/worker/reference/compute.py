@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from goldmatrix.portable.envelope import Arithmetic, Envelope
-from goldmatrix.portable.tensors import FLOATS
+from goldmatrix.portable.tensors import FLOATS, Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.decorator import UNPORTABLE_DRAWS, DefinitionError, Skipped
 from goldmatrix.worker.cases.outputs import difference
@@ -25,7 +25,6 @@ from goldmatrix.worker.reference.rough_envelope import bits_allowed, rough_envel
 from goldmatrix.worker.reference.widening_before_2 import without_float32
 
 if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
     from goldmatrix.worker.reference.rough_envelope import Jitter
     from goldmatrix.worker.reference.widening import AsWritten
 

@@ -9,13 +9,11 @@ import numpy as np
 import torch
 
 from goldmatrix.portable.envelope import Arithmetic, Envelope, Spread
-from goldmatrix.portable.tensors import FLOATS, Tensor
+from goldmatrix.portable.tensors import FLOATS, Array, Tensor, Tensors
 from goldmatrix.worker.reference.branches import Branches
 from goldmatrix.worker.reference.noise import Noise
 
 if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array, Tensors
-
     Evaluate = Callable[[ContextManager[None]], Tensors]
 
 RUNS = 16

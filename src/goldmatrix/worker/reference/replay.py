@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from goldmatrix.portable.envelope import Arithmetic, Replay
-from goldmatrix.portable.tensors import FLOATS, Tensor
+from goldmatrix.portable.tensors import FLOATS, Tensor, Tensors
 from goldmatrix.worker.cases.decorator import Skipped
 from goldmatrix.worker.reference.branches import Branches
 from goldmatrix.worker.reference.envelope import NoisyRuns, noiseless
 
 if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Tensors
     from goldmatrix.worker.reference.envelope import Evaluate
 
 

@@ -10,12 +10,10 @@ import numpy as np
 import torch
 
 from goldmatrix.portable.envelope import Arithmetic, Envelope, RoughSpread
-from goldmatrix.portable.tensors import FLOATS, Tensor
+from goldmatrix.portable.tensors import FLOATS, Array, Tensor, Tensors
 from goldmatrix.worker.cases.random_stream import Stream
 
 if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array, Tensors
-
     Jitter = Callable[[Array], Array]
 
 # Each run rounds on a grid with another scale, so that equal values err alike.

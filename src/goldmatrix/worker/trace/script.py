@@ -10,15 +10,13 @@ import sys
 import textwrap
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import numpy as np
 import torch
 
+from goldmatrix.portable.tensors import Array
 from goldmatrix.worker.devices.switches import allows_tf32
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array
 
 # More than this goes in a file beside the script.
 _MOST_EMBEDDED_BYTES = 1 << 18

@@ -7,7 +7,7 @@ import math
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -15,15 +15,12 @@ import torch
 from goldmatrix.portable.envelope import Arithmetic, Envelope
 from goldmatrix.portable.limits import ELEMENT_SIGMAS, derived_limits, rms_share
 from goldmatrix.portable.protocol import Step, Trace
-from goldmatrix.portable.tensors import FLOATS
+from goldmatrix.portable.tensors import FLOATS, Array, Tensors
 from goldmatrix.worker.cases.outputs import capture
 from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
 from goldmatrix.worker.reference.rough_envelope import rough_envelope
 from goldmatrix.worker.trace.places import Place, Places
 from goldmatrix.worker.trace.script import Script, fails
-
-if TYPE_CHECKING:
-    from goldmatrix.portable.tensors import Array, Tensors
 
 _MOST_STEPS = 5
 
