@@ -1,6 +1,7 @@
 """Each session installs the locked environment once, then calls one tool."""
 
 import hashlib
+import logging
 import sys
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import nox
 nox.options.sessions = ["matrix"]
 # Sessions share two environments: one for using goldmatrix, and one for working on it.
 nox.options.default_venv_backend = "none"
+# nox looks for uv even so, and a new user would take its remark for an error.
+logging.getLogger("nox").addFilter(lambda record: record.getMessage() != "uv binary not found.")
 
 ROOT = Path(__file__).parent
 LOCK = ROOT / "requirements" / "dev.txt"

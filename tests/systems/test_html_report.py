@@ -79,10 +79,10 @@ def texts(page, selector):
 
 def test_the_verdict_the_grid_and_then_failures_by_severity(opened, report):
     page = opened(report)
-    assert texts(page, "h1") == ["✗ FAILED: 1 cell failed, 1 cell passed, 1 cell unrun"]
+    assert texts(page, "h1") == ["✗ FAILED: 1 cell failed, 1 cell passed, 1 cell not run"]
     assert texts(page, ".grid thead th") == ["a100", "avx2", "generic"]
     assert texts(page, ".cell") == [
-        "? unrun nothing was judged",
+        "? not run nothing was judged",
         "✓ passed 4 identical, 1 skipped",
         "✗ failed 1 identical, 3 failed, 1 skipped",
     ]
@@ -167,7 +167,7 @@ def test_only_what_was_judged_on_real_hardware_looks_like_a_pass(opened):
     assert "✓" not in page.inner_text("main")
     assert page.locator(".passed, img").count() == 0
     assert page.inner_text("main").count(text) == 10
-    assert texts(page, ".cell .state") == ["≈ emulated: passed", "? unrun"]
+    assert texts(page, ".cell .state") == ["≈ emulated: passed", "? not run"]
     assert texts(opened(as_html(Results(cells=cells[:1]), "")), "h1") == ["≈ PASSED: 1 cell passed"]
 
 

@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it is called, so that ``--help`` is quick."""
 
 import dataclasses
-import json
 import shlex
 import shutil
 import sys
@@ -159,8 +158,7 @@ def update_golden(options: UpdateOptions) -> None:
     from goldmatrix.goldens.update import update
     from goldmatrix.project.project import Project
     from goldmatrix.report.files import make_reports
-    from goldmatrix.report.terminal import show_not_run
-    from goldmatrix.report.update import show_changes
+    from goldmatrix.report.update import show_update
     from goldmatrix.run.resume import resumed
 
     options = resumed(options, "update-golden")
@@ -169,17 +167,9 @@ def update_golden(options: UpdateOptions) -> None:
     if done.results.interrupted:
         show("Interrupted. No golden was changed.")
         raise typer.Exit(INTERRUPTED)
-    show_not_run(cell for cell in done.results.cells if not cell.complete)
-    show_changes(done.changes)
+    show_update(done, str(project.archive.store), dry_run=options.dry_run)
     if not options.from_run and (note := withheld_note(project, done.results)):
         show(note)
-    locks = "".join(f"\n  {path}" for path in done.locks)
-    if not locks:
-        show("\nNo lock changed.")
-    elif options.dry_run:
-        show(f"\nA dry run: nothing was written. These locks would change:{locks}")
-    else:
-        show(f"\nThe packs are in {project.archive.store}. Review and commit these locks:{locks}")
     raise typer.Exit(done.exit_code)
 
 
@@ -215,43 +205,23 @@ def compare(options: CompareOptions) -> None:
 def plan(options: PlanOptions) -> None:
     """List the cells. Runs nothing, and needs no hardware."""
     from goldmatrix.matrix import Selector, find_matrix, require_matrix
+    from goldmatrix.report.plan import show_plan
 
     matrix = require_matrix(find_matrix(options.matrix))
     selector = Selector.from_options(options.selectors(), matrix.tables)
     found = matrix.listing(selector, listed(options.runner))
-    if options.json:
-        cells = [{"id": cell.id, **cell.axes()} for cell in found.cells]
-        dropped = [{"id": cell.id, **cell.axes(), "reason": reason} for cell, reason in found.dropped]
-        sys.stdout.write(json.dumps({"cells": cells, "dropped": dropped}, indent=1) + "\n")
-        return
-    from goldmatrix.core.console import show, show_table
-    from goldmatrix.core.sentences import counted
-
-    columns = ["id", "torch", "build", "cuda", "cudnn", "nccl", "precision"]
-    show_table([columns, *([getattr(cell, column) or "-" for column in columns] for cell in found.cells)])
-    if found.dropped:
-        show("\nDropped:\n" + "\n".join(f"  {cell.id}: {reason}" for cell, reason in found.dropped))
-    show(f"\n{counted(len(found.cells), 'cell')}, {len(found.dropped):,} dropped")
+    show_plan(found.cells, found.dropped, as_json=options.json)
 
 
 @app.command("doctor")
 @taking(RUNTIME, PLACES)
 def doctor(options: CellOptions) -> None:
     """Say what this machine can run, and why not the rest."""
-    from goldmatrix.core.console import show
-    from goldmatrix.core.sentences import counted
     from goldmatrix.diagnose.doctor import diagnose
     from goldmatrix.project.project import Project
+    from goldmatrix.report.doctor import show_diagnosis
 
-    diagnosis = diagnose(Project(options), options)
-    show("\n".join(f"{name:<11} {fact}" for name, fact in diagnosis.facts.items()))
-    groups = [
-        ("Can't run", f": {why}", c) if why else ("Can run", "", c) for why, c in diagnosis.cells.items()
-    ]
-    groups[1:1] = [("Can submit", f" to {runner}", cells) for runner, cells in diagnosis.submitted.items()]
-    for verb, rest, cells in groups:
-        show(f"\n{verb} {counted(len(cells), 'cell')}{rest}", "bold")
-        show("\n".join(f"  {cell}" for cell in cells[:12]) + ("\n  ..." if len(cells) > 12 else ""))
+    show_diagnosis(diagnose(Project(options), options))
 
 
 @app.command("init")

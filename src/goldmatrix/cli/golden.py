@@ -92,6 +92,5 @@ def gc(options: GcOptions) -> None:
     from goldmatrix.project.project import Project
     from goldmatrix.report.golden import show_pack_usage
 
-    raise typer.Exit(
-        show_pack_usage(collect_garbage(Project(options, writing=True), options), as_json=options.json)
-    )
+    usage = collect_garbage(Project(options, writing=True), options)
+    raise typer.Exit(show_pack_usage(usage, as_json=options.json))

@@ -42,7 +42,5 @@ def _carry_out(command: str, options: ImageOptions) -> None:
     from goldmatrix.project.project import Project
     from goldmatrix.report.images import show_images
 
-    act = {"build": images.build, "pull": images.pull, "push": images.push, "list": images.list_images}[
-        command
-    ]
-    raise typer.Exit(show_images(act(Project(options), options), as_json=options.json))
+    actions = {"build": images.build, "pull": images.pull, "push": images.push, "list": images.list_images}
+    raise typer.Exit(show_images(actions[command](Project(options), options), as_json=options.json))

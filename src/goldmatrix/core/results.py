@@ -1,4 +1,4 @@
-"""results.json: all that a run found out. Reports are made from this alone."""
+"""results.json: all that a run found out. The reports are made from it alone."""
 
 import math
 from collections import Counter
@@ -153,7 +153,7 @@ class CaseResult(_Record):
 
     @model_validator(mode="after")
     def _migrate(self) -> Self:
-        """Results from before there was ``unproved`` have ``new`` in its place."""
+        """Older results have no ``unproved``, and say ``new`` in its place."""
         if self.verdict == "new" and self.produced and not self.evidence:
             self.verdict = "unproved"
         return self
@@ -183,7 +183,7 @@ class Image(_Record):
 class BatchJob(_Record):
     id: str = ""  # empty if it was never accepted
     node: str = ""
-    state: str = ""  # as Slurm last gave it
+    state: str = ""  # as the scheduler last gave it
     fault: str = ""  # why it did not run to its end
     log: str = ""  # in the run's folder
 
@@ -226,7 +226,7 @@ class CellResult(_Record):
         return Counter(case.verdict for case in self.cases if suite in (None, case.suite))
 
     def conclude(self, gates: "Gates") -> None:
-        """Set the status. A cell that is not complete has its reason already."""
+        """Sets the status. A cell that is not complete must have its reason already."""
         if any(map(gates.fail, self.cases)):
             self.status = "failed"
             return

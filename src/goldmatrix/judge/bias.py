@@ -1,4 +1,4 @@
-"""The error that all elements of an output have in common. Rounding errors have no common sign."""
+"""Finds an error that all elements of an output share. Rounding errors have no common sign."""
 
 import math
 
@@ -34,11 +34,11 @@ def bias_margin(actual: Tensor, expected: Tensor, tolerance: Fixed) -> float:
     margin = 0.0
     for own_along, own_energy, own_fourth in zip(along, energy, fourth, strict=True):
         if own_fourth > 0:
-            weighty = own_energy**2 / own_fourth  # how many elements carry the fit
+            effective_count = own_energy**2 / own_fourth  # of the elements that carry the fit
             unexplained = max(0.0, squares - own_along**2 / own_energy)
-            chance = _STANDARD_ERRORS * math.sqrt(unexplained / own_energy / weighty)
+            chance = _STANDARD_ERRORS * math.sqrt(unexplained / own_energy / effective_count)
             # A few elements may all err one way by chance, so they get up to twice as much.
-            allowed = tolerance.bias * (1 + 1 / weighty)
+            allowed = tolerance.bias * (1 + 1 / effective_count)
             allowed += chance + _SHARED_SPREADS * math.sqrt(spread / own_energy)
             margin = max(margin, float(abs(own_along) / own_energy / allowed))
     return margin

@@ -9,7 +9,7 @@ from goldmatrix.judge.known_issues import KnownIssue
 from goldmatrix.judge.patterns import matches, matches_case
 from goldmatrix.portable.protocol import suite_of
 
-# One pattern may match a family, such as ops::attention_*, but not the better part of a suite.
+# One pattern may match a family, such as ops::attention_*, but not most of a suite.
 _MOST_FUNCTIONS = 10
 
 
@@ -21,10 +21,10 @@ class Failure(NamedTuple):
 
 
 class Cover(NamedTuple):
-    """What the entries make of one case's failures."""
+    """How far the known issues explain one case's failures."""
 
-    expecting: list[str]  # the places of the entries that expect one of them
-    reason: str  # empty unless entries in force cover them all
+    expecting: list[str]  # where the entries stand that expect one of the failures
+    reason: str  # empty unless entries that apply cover every failure
     notes: list[str]
 
 
@@ -35,7 +35,7 @@ class CellIssues:
         today: datetime.date = datetime.date.min,
         case_ids: Callable[[], Collection[str]] = tuple,
     ) -> None:
-        """``issues`` are keyed by their place. ``case_ids`` gives what a pattern's width is measured on."""
+        """``issues`` are keyed by file and line. ``case_ids`` shows how much of a suite a pattern matches."""
         self._issues, self._today, self._case_ids = issues or {}, today, case_ids
         self._by_suite: dict[str, dict[str, KnownIssue]] = {}
         self._excess: dict[str, str] = {}
@@ -52,7 +52,7 @@ class CellIssues:
             if not (expected := [failure for failure in failures if _expects(issue, failure)]):
                 continue
             expecting.append(place)
-            # NaN compares as too large.
+            # Written with "not", so that an error of NaN counts as too large.
             larger = [failure.error for failure in expected if not failure.error <= issue.up_to]
             if issue.expires < self._today:
                 notes.append(f"The known issue at {place} expired on {issue.expires}.")

@@ -98,7 +98,7 @@ class Policy(Section):
         return Arithmetic(**allowed)
 
     def override_for(self, target: Target, case_id: str, output: str, dtype: str) -> Rule | None:
-        """The last one that matches. It covers integers only if it names their dtype."""
+        """The last override that matches. One covers integers only if it names their dtype."""
         for rule in reversed(self.overrides):
             named = matches_case(rule.case, case_id) and matches(rule.output, output)
             if named and dtype in (rule.dtype or FLOATS) and rule.covers(target):
@@ -106,9 +106,9 @@ class Policy(Section):
         return None
 
     def fixed_for(self, target: Target, *dtypes: str, has_products: bool = True) -> tuple[Rule, float]:
-        """For an output that has no envelope: the rule of the coarsest arithmetic behind it, and its bias.
+        """For an output that has no envelope: returns the rule of its coarsest dtype, and the allowed bias.
 
-        That is the relative error that all elements may have in common. It is zero if the rule sets none.
+        The bias is the relative error that all elements may have in common. Zero means it is not checked.
         """
         coarsest = min((dtype for dtype in dtypes if dtype in FLOATS), key=lambda dtype: FLOATS[dtype].bits)
         arithmetic = self.arithmetic_of(target)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
@@ -15,29 +15,9 @@ from goldmatrix.portable.tensors import FLOATS, Array, Tensor
 CHUNK = 1 << 16
 
 
-class Tolerance(Protocol):
-    @property
-    def name(self) -> Literal["derived", "fixed", "override", "exact"]: ...
-
-    @property
-    def rms_share(self) -> float:
-        """The RMS of the errors may reach this share of their limits."""
-
-    @property
-    def sigma_share(self) -> float:
-        """The standard deviation of rounding, as a share of the limit; zero if unknown."""
-
-    @property
-    def working_dtype(self) -> str:
-        """The dtype whose rounding and underflow the limits allow for."""
-
-    def limits(self, size: Array, start: int) -> Array:
-        """For the flat slice that begins at ``start``. ``size`` holds the expected magnitudes."""
-
-
 @dataclass(frozen=True)
 class Derived:
-    """From an envelope."""
+    """Limits from an envelope."""
 
     spread: Spread
     dtype: str
@@ -51,27 +31,30 @@ class Derived:
 
     @property
     def rms_share(self) -> float:
+        """The RMS of the errors may reach this share of their limits."""
         return rms_share(self.spread.freedom, self.factors.rms / self.factors.element)
 
     @property
     def sigma_share(self) -> float:
+        """The standard deviation of rounding, as a share of the limit."""
         return 1 / (self.factors.element * self.widening)
 
     @property
     def working_dtype(self) -> str:
-        # The case's dtype, so that a result in too narrow a dtype gets no wider limit. Sigma covers casts.
+        """The dtype whose rounding the limits allow for. An output in a narrower one gets no wider limit."""
         return self.case_dtype if {self.case_dtype, self.dtype} <= FLOATS.keys() else self.dtype
 
     def limits(self, size: Array, start: int) -> Array:
-        sigma, sigmas = (
-            self.spread.sigma.narrow(start, start + len(size)),
-            self.factors.element * self.widening,
-        )
+        """For the flat slice that begins at ``start``. ``size`` holds the expected magnitudes."""
+        sigma = self.spread.sigma.narrow(start, start + len(size))
+        sigmas = self.factors.element * self.widening
         return derived_limits(sigma, size, self.working_dtype, sigmas, self.rms_share)
 
 
 @dataclass(frozen=True)
 class Fixed:
+    """Limits from a rule in tolerances.yaml. It has the same members as ``Derived``."""
+
     rule: Rule
     dtype: str
     scale: float  # the RMS of the expected output
@@ -102,8 +85,11 @@ class Fixed:
         return limits
 
 
+Tolerance = Derived | Fixed
+
+
 def _power_of_two_below(size: Array) -> Array:
-    """In place, by keeping only the bits of the exponent, which are those that are set in infinity."""
+    """Rounds in place, by keeping only the exponent's bits. Those are the bits that are set in infinity."""
     bits = size.view(f"i{size.itemsize}")
     bits &= np.array(np.inf, size.dtype).view(bits.dtype)
     return size
@@ -130,7 +116,7 @@ class Rms:
 
 
 def rms_of(tensor: Tensor, dtype: str) -> float:
-    """Without the elements that overflow ``dtype``, or that dwarf the rest as a mask's -1e9 does."""
+    """The RMS, without the elements that overflow ``dtype``, or that dwarf the rest as a mask's -1e9 does."""
     if tensor.data.size > CHUNK and tensor.dtype in FLOATS and (plain := _plain_rms(tensor, dtype)):
         return plain
 
@@ -153,7 +139,7 @@ def rms_of(tensor: Tensor, dtype: str) -> float:
 
 
 def _plain_rms(tensor: Tensor, dtype: str) -> float:
-    """In one pass. Zero if an element might have to be left out, or the squares underflow."""
+    """Five times as fast. Returns zero if an element might have to be left out, or the squares underflow."""
     rms, largest = Rms(), min(2.0**20, FLOATS.get(dtype, FLOATS["float64"]).largest)
     for start in range(0, tensor.data.size, CHUNK):
         values = tensor.narrow(start, start + CHUNK)

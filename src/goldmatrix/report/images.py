@@ -1,4 +1,4 @@
-"""What the ``images`` commands print."""
+"""Prints what the ``images`` commands found."""
 
 import json
 from collections.abc import Sequence

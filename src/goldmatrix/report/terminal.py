@@ -1,4 +1,4 @@
-"""The report that a run prints."""
+"""Prints a run's results in the terminal."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""What ``update-golden`` prints."""
+"""Prints what ``update-golden`` did."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,11 +6,25 @@ from collections.abc import Sequence
 from goldmatrix.core.console import show, show_table
 from goldmatrix.core.sentences import OWN_REFERENCE, counted, some, tally
 from goldmatrix.goldens.recorder import Action, Change
+from goldmatrix.goldens.update import Update
+from goldmatrix.report.terminal import show_not_run
 
 _MOST_LISTED = {"added": 10, "accepted": 10, "replaced": 100, "dropped": 100, "known": 10, "refused": 100}
 
 
-def show_changes(changes: Sequence[Change]) -> None:
+def show_update(done: Update, store: str, *, dry_run: bool) -> None:
+    show_not_run(cell for cell in done.results.cells if not cell.complete)
+    _show_changes(done.changes)
+    locks = "".join(f"\n  {path}" for path in done.locks)
+    if not locks:
+        show("\nNo lock changed.")
+    elif dry_run:
+        show(f"\nA dry run: nothing was written. These locks would change:{locks}")
+    else:
+        show(f"\nThe packs are in {store}. Review and commit these locks:{locks}")
+
+
+def _show_changes(changes: Sequence[Change]) -> None:
     for action, most in _MOST_LISTED.items():
         alike = [change for change in changes if change.action == action]
         if alike:

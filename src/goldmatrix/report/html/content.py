@@ -1,4 +1,4 @@
-"""All that report.html shows, worded, sorted and packed small."""
+"""The data that report.html's script shows, already worded and sorted."""
 
 import math
 from typing import Any, get_args
@@ -12,7 +12,7 @@ from goldmatrix.report.stack import stack_facts
 
 Data = dict[str, Any]
 
-# The others are only rows of the table, or a run in which everything fails would give a page of 100 MB.
+# Further failures get only a row in the table. With a card each, a page could reach 100 MB.
 _MOST_CARDS, _FEWEST_IN_A_GROUP = 2000, 5
 _MOST_REMARKS = 200
 _VERDICTS = get_args(Verdict)
@@ -75,6 +75,7 @@ def _cell(cell: CellResult) -> Data:
         "hardware": f"{hardware} on {cell.node}" if cell.node else hardware,
         "stack": cell.name or " · ".join(stack) or "installed",
         "status": cell.status,
+        "word": wording.STATUS_WORDS[cell.status],
         "emulated": cell.emulated,
         "tally": ", ".join(filter(None, [tally(cell.counts()), _unjudged(cell)])),
         "facts": ({"target": cell.target} if cell.target else {}) | stack_facts(cell),

@@ -46,7 +46,7 @@ function paged(parent, items, atOnce, render) {
 
 const cellKind = (cell) => (cell.emulated && cell.status === "passed" ? "emulated" : cell.status);
 const cellButtons = data.cells.map((cell, index) => {
-  const word = cell.emulated ? `emulated: ${cell.status}` : cell.status;
+  const word = cell.emulated ? `emulated: ${cell.word}` : cell.word;
   const onclick = () => choose(filters.cell.value === String(index) ? "" : String(index));
   return tag(
     "button",
