@@ -55,7 +55,7 @@ def test_recording_again_changes_nothing(recorded):
 
 def test_other_honest_bits_are_flagged_then_accepted_beside_the_golden(recorded):
     golden = recorded.entries()[ID]["tensors"]
-    done = recorded("run", PLANTED="1.0000002").expect(0, "Other bits than this same stack gave")
+    done = recorded("run", PLANTED="1.0000002").expect(0, "though the hardware and software are the same")
     assert done.verdicts == {"product": "close", "other": "identical"}
     recorded("update-golden", "--from", "runs/latest").expect(0, "1 accepted, 1 unchanged")
     assert recorded.entries()[ID]["tensors"] == golden

@@ -7,6 +7,7 @@ import pytest
 
 from goldmatrix.core.errors import UsageError
 from goldmatrix.project.init import init
+from goldmatrix.report.files import make_reports
 from goldmatrix.run import run_folder
 from support.workspace import FIXTURES, PRODUCT
 
@@ -37,7 +38,7 @@ def test_a_reused_folder_keeps_a_user_s_files_at_any_depth_and_none_of_the_earli
 @pytest.fixture
 def earlier(tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1/run", tmp_path / "runs/earlier")
-    run_folder.save(run_folder.load(folder)[0], folder)
+    run_folder.save(run_folder.load(folder)[0], folder, make_reports)
     with run_folder.claim(folder, tmp_path, keep=True):
         return folder
 

@@ -216,7 +216,7 @@ def test_ctrl_c_cancels_running_and_waiting_jobs(project, cluster):
     )
     assert len(cluster.jobs("pending")) == 1
     process.send_signal(signal.SIGINT)
-    project.finish(process).expect(130, "is PENDING (Resources)", "Cancelled 2 jobs", "2 cells unrun")
+    project.finish(process).expect(130, "is PENDING (Resources)", "Cancelled 2 jobs", "2 cells not run")
     assert not cluster.jobs("pending,running")
 
 
@@ -245,7 +245,9 @@ def test_a_time_out_and_a_lost_node_are_exit_3(project, cluster):
     cluster("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     done = project.finish(process)
     cluster("scontrol", "update", f"NodeName={node}", "State=IDLE")
-    done.expect(3, f"job {late} reached its time limit. Raise", f"job {lost} lost its node", "2 cells unrun")
+    done.expect(
+        3, f"job {late} reached its time limit. Raise", f"job {lost} lost its node", "2 cells not run"
+    )
 
 
 def test_a_suspended_job_does_not_use_up_a_cases_time(project, cluster):

@@ -21,7 +21,7 @@ from goldmatrix.store import Locks
 
 
 def compare_runs(options: CompareOptions) -> tuple[list[CellPair], list[str]]:
-    """Returns the pairs of cells, and the ids of the cells that have no partner."""
+    """Returns the pairs of cells, and the names of the cells that have no partner."""
     a, b = options.a, options.b
     runs = [run_folder.load(path) for path in (a, b)]
     chosen = run_folder.chosen_cells(options.cell, *(results for results, _ in runs))
@@ -33,7 +33,7 @@ def compare_runs(options: CompareOptions) -> tuple[list[CellPair], list[str]]:
     pairs = _partners(first, second)
     if not pairs:
         listed = " and ".join(
-            f"{path} has {some([c.id for c in cells], 6) or 'none'}"
+            f"{path} has {some([c.title for c in cells], 6) or 'none'}"
             for path, cells in ((a, first), (b, second))
         )
         raise UsageError(f"no cells belong together: {listed}. Name one of each with --cell.")
@@ -54,7 +54,7 @@ def compare_runs(options: CompareOptions) -> tuple[list[CellPair], list[str]]:
     ids = [case.id for cells in pairs for cell in cells for case in cell.cases]
     options.require_keywords(ids, "case's id in these runs")
     paired = {id(cell) for cells in pairs for cell in cells}
-    return compared, [cell.id for cell in (*first, *second) if id(cell) not in paired]
+    return compared, [cell.title for cell in (*first, *second) if id(cell) not in paired]
 
 
 def _partners(first: list[CellResult], second: list[CellResult]) -> list[tuple[CellResult, CellResult]]:

@@ -190,7 +190,7 @@ def _installed(project: Project, options: CellOptions, selector: Selector) -> li
         for cell, mode in _modes(project, options, selector, label):
             arguments = [*stack, *mode, *options.places()]
             obstacle = project.local.obstacle(cell, runner)
-            name = " ".join([*stack[1::2], *mode])
+            name = " ".join(filter(None, [*modules, given, *mode]))
             assignments[cell.id] = Assignment(
                 _with_threads(cell, options), runner, obstacle, arguments, name=name
             )

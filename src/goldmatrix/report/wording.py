@@ -73,7 +73,9 @@ def next_command(results: Results, cell: CellResult, case: CaseResult, run: str)
     elif case.verdict == "stale":
         command = ["update-golden", *selection, "--reason", "WHY"]
     elif case.verdict in ("failed", "inconclusive") and case.produced:
-        command = ["explain", run, case.id, *(["--cell", cell.id] if len(results.cells) > 1 else [])]
+        command = ["explain", run, case.id]
+        if len(results.cells) > 1:
+            command += ["--cell", cell.id if "," in cell.title else cell.title]  # a comma would make a list
     elif case.verdict in ("failed", "error"):
         command = ["run", *selection]
     else:

@@ -81,7 +81,7 @@ def chosen_cells(given: Sequence[str], *runs: Results) -> list[CellResult]:
     cells = [cell for results in runs for cell in results.cells]
     ids = {part.lower() for part in listed(given)}
     if unknown := sorted(ids - {name.lower() for cell in cells for name in (cell.id, cell.title)}):
-        hint = suggest(unknown[0], dict.fromkeys(cell.id for cell in cells))
+        hint = suggest(unknown[0], dict.fromkeys(cell.title for cell in cells))
         raise UsageError(f"--cell: no cell named '{unknown[0]}' was run. {hint}")
     return [cell for cell in cells if not ids or ids & {cell.id.lower(), cell.title.lower()}]
 

@@ -1,0 +1,41 @@
+"""What a run tells someone who has only the terminal."""
+
+import shlex
+import sys
+
+SUITE = """
+def off_by(t, factor):
+    return 1 if t.dtype == torch.float64 else factor
+
+@case
+def many(t):
+    x = t.randn(40, 30)
+    return {**{f"a{n}": x * off_by(t, 1.0001) for n in range(8)}, "z": x * off_by(t, 1.001)}
+
+@case
+def ways(t):
+    x = t.randn(8, 8)
+    return t.alike(plain=x @ x, same=x @ x, fused=x @ x * off_by(t, 1.01))
+
+@case(dtypes=["bfloat16"])
+def vague(t):
+    return (t.rand(64, low=1, high=2) + 300) - 300
+"""
+
+
+def test_failures_say_what_is_worst_what_kind_it_is_and_what_to_try(workspace):
+    workspace.suite(SUITE)
+    done = workspace("validate", "--suite", "mine", "--python", sys.executable, "--cpu", "native,generic")
+    lines = done.expect(1).text.splitlines()
+    first = next(n for n, line in enumerate(lines) if line.startswith("FAILED mine::many"))
+    assert lines[first + 1].startswith("  z: 1,200 of 1,200 elements past the limit")
+    assert lines[first + 2] == "    a scale: the values are 1.001 times what they should be"
+    done.expect(1, "t.alike: 'fused' should give the same values as 'plain', which is right.")
+    done.expect(1, "For a sharper test, run the case in float32")
+
+    # Cells are shown by the name that was given, and the next command takes that name.
+    done.expect(1, f"[2/2] {sys.executable} --cpu generic: ")
+    assert "-installed" not in done.text
+    assert [cell["id"] for cell in done.results["cells"]] == ["native-installed", "generic-installed"]
+    last = [line for line in lines if line.startswith("  Next: goldmatrix ")][-1]
+    workspace(*shlex.split(last)[2:]).expect(0, "FAILED mine::ways[float32]  generic")
