@@ -70,20 +70,17 @@ def fault(c: Comparison, expected_from: str = "") -> str:
         return f"the {against} has no such output"
     if c.worst is None:
         return f"{c.fault} {c.found}, {against} {c.wanted}"
+    elements = counted(c.elements, "element")
     if c.past:
-        what = (
-            "past the limit, with NaN or infinity out of place"
-            if c.fault == "nonfinite"
-            else "past the limit"
-        )
-        extent = f"{c.past:,} of {counted(c.elements, 'element')} {what}"
+        extent = f"{c.past:,} of {elements} past the limit"
+        if c.fault == "nonfinite":
+            extent += ", with NaN or infinity out of place"
     elif c.bias_margin > max(1, c.rms_margin):
-        elements = counted(c.elements, "element")
         extent = (
             f"the errors of {elements} have a common sign: their mean is {c.bias_margin:.3g} times its limit"
         )
     else:
-        extent = f"the RMS error of {counted(c.elements, 'element')} is {c.rms_margin:.3g} times its limit"
+        extent = f"the RMS error of {elements} is {c.rms_margin:.3g} times its limit"
     actual, expected = _apart(c.worst)
     return f"{extent}; worst at {c.worst.index}: {actual}, {against} {expected}, limit {c.worst.limit:.2g}"
 

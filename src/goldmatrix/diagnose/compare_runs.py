@@ -9,7 +9,7 @@ from goldmatrix.core.errors import UsageError
 from goldmatrix.core.results import TENSORS_FOLDER, CaseResult, CellResult, Produced
 from goldmatrix.core.sentences import some
 from goldmatrix.diagnose.options import CompareOptions
-from goldmatrix.diagnose.pairs import CellPair, Pair
+from goldmatrix.diagnose.pairs import Agreement, CellPair, Pair
 from goldmatrix.judge import CellIssues, Evidence, ExpectedGolden, Setting, envelope_of, growth, verdict
 from goldmatrix.portable.envelope import Arithmetic, Envelope, Replay
 from goldmatrix.portable.tensors import Tensor
@@ -75,11 +75,8 @@ def _compare(name: str, cases: list[CaseResult | None], loaders: list[EvidenceLo
         broke = [bool(c and not c.produced and c.verdict != "skipped") for c in cases]
         one_broke = any(broke) and any(c and c.produced for c in cases)
         both_skipped = all(c and c.verdict == "skipped" for c in cases)
-        return Pair(
-            name,
-            "different" if one_broke else "skipped" if both_skipped else "not compared",
-            "; ".join(states),
-        )
+        agreement: Agreement = "different" if one_broke else "skipped" if both_skipped else "not compared"
+        return Pair(name, agreement, "; ".join(states))
     if a.produced.blank and a.produced.digest == b.produced.digest:
         return Pair(name, "not compared", "an output is empty, or nothing but NaN and infinity")
     if a.produced.inputs != b.produced.inputs:

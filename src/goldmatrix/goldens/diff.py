@@ -104,11 +104,8 @@ def _classify(target: str, old: Entry | None, new: Entry | None) -> Revised:
             if not gained:
                 return Revised(target, new.case, "annotated", edit)
             revised.action, stamp = "accepted", gained[-1].recorded
-        revised.changed, revised.by, revised.why = (
-            changes(old.recorded.stack, stamp.stack),
-            stamp.by,
-            stamp.why,
-        )
+        revised.changed = changes(old.recorded.stack, stamp.stack)
+        revised.by, revised.why = stamp.by, stamp.why
         return revised
     if new:
         return Revised(target, new.case, "added", by=new.recorded.by, why=new.recorded.why)

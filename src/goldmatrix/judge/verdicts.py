@@ -48,11 +48,8 @@ def verdict(evidence: Evidence, *, thorough: bool = False) -> CaseResult:
         result.known_issues = cover.expecting
         result.notes += cover.notes
         if cover.reason:
-            result.verdict, result.reason, result.notes = (
-                "known",
-                cover.reason,
-                [result.reason, *result.notes],
-            )
+            result.notes.insert(0, result.reason)
+            result.verdict, result.reason = "known", cover.reason
     return result
 
 
@@ -172,12 +169,8 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
         check = _check(
             dataclasses.replace(evidence, replay=None) if reference else evidence, run, "golden", golden
         )
-    if (
-        reference
-        and reference.judge.shifts
-        and reference.expected is stored
-        and stored.digest == golden.reference
-    ):
+    is_shifted = reference and reference.judge.shifts and reference.expected is stored
+    if is_shifted and stored and stored.digest == golden.reference:
         # Only the reference judges the values now, since the golden's run may have made other decisions.
         check = check._replace(comparisons=[c for c in check.comparisons if c.fault not in (None, "values")])
     return [check, reference] if reference else [check]
@@ -249,21 +242,17 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
     failed = result.verdict == "failed"
     if failed:
         notes += reasons.unlike_ways(run, result.comparisons)
+    stack = evidence.setting.stack
     if failed and golden and golden.knows(run):
         notes.append("These bits were recorded, but the reference has changed since, and contradicts them.")
-    elif (
-        golden
-        and evidence.setting.stack
-        and evidence.setting.stack in golden.stacks
-        and golden.is_current(run)
-    ):
+    elif golden and stack and stack in golden.stacks and golden.is_current(run):
         if failed:
             notes.append(reasons.SAME_STACK)
         elif result.verdict == "close":
             notes.append("Its bits differ from the golden's, though the hardware and software are the same.")
     if failed and last.expected is not evidence.computed and not (run.has_formula and evidence.stored):
         recorded = [check.expected.stack for check in checks if check.fails]
-        if all(() < _release(stack) < _release(evidence.setting.stack) for stack in recorded):
+        if all(() < _release(older) < _release(stack) for older in recorded):
             notes.append(reasons.may_be_the_wrong_side(recorded[0]["torch"], checks[0].against))
     if failed and evidence.replay and last.judge.shifts and evidence.replay.refused:
         decisions = sentences.counted(evidence.replay.refused, "decision")

@@ -151,22 +151,12 @@ def _require_model(cell: Cell) -> None:
 def what_would_work(project: Project) -> str:
     """A sentence for the user whose selection needs other hardware."""
     host = project.local.host
-    gpus = [
-        key
-        for key, row in project.tables.gpus.items()
-        for g in host.gpus
-        if names_gpu(row.name or key, g.name)
-    ]
+    rows, cpus = project.tables.gpus.items(), host.cpus
+    gpus = [key for key, row in rows if any(names_gpu(row.name or key, gpu.name) for gpu in host.gpus)]
     if project.matrix:
         planned = {cell.gpu or cell.cpu for cell in project.matrix.plan(Selector()).cells}
-        gpus, cpus = [gpu for gpu in gpus if gpu in planned], [cpu for cpu in host.cpus if cpu in planned]
-    else:
-        cpus = host.cpus
-    options = [
-        f"--{axis} {','.join(dict.fromkeys(names))}"
-        for axis, names in (("gpu", gpus), ("cpu", cpus))
-        if names
-    ]
+        gpus, cpus = [gpu for gpu in gpus if gpu in planned], [cpu for cpu in cpus if cpu in planned]
+    options = [f"--{axis} {','.join(names)}" for axis, names in (("gpu", gpus), ("cpu", cpus)) if names]
     here = (
         f"This machine can run {' or '.join(options)}" if options else "A 'cpu: native' cell would run here"
     )

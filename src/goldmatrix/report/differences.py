@@ -49,10 +49,8 @@ def _pattern(difference: Difference) -> str:
     box = f"[{', '.join(texts)}]"
     if len(narrow) != 1 or (side := narrow[0]) < len(shape) - 2:
         return f", all in {box}"
-    (first, last), noun = (
-        spans[side],
-        "element" if len(shape) == 1 else "column" if side == len(shape) - 1 else "row",
-    )
+    first, last = spans[side]
+    noun = "element" if len(shape) == 1 else "column" if side == len(shape) - 1 else "row"
     end = "last" if last == shape[side] - 1 else "first" if first == 0 else ""
     amount = noun if first == last else counted(last - first + 1, noun)
     return f", all in the {end} {amount}, {box}" if end else f", all in {box}"

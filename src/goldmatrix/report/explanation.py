@@ -42,15 +42,10 @@ def _sections(found: Explanation) -> Iterator[tuple[str, Iterable[str]]]:
         if found.cell.emulated:
             lines.append("It needs the real GPU.")
         elif trace.wrong:
-            lines.append(
-                "It fails in this cell."
-                if trace.reproduced
-                else "It passes here, so the fault needs more of the case."
-            )
-        yield (
-            f"To repeat {'that step' if trace.wrong else 'the least precise step'}, with torch alone",
-            lines,
-        )
+            passes = "It passes here, so the fault needs more of the case."
+            lines.append("It fails in this cell." if trace.reproduced else passes)
+        step = "that step" if trace.wrong else "the least precise step"
+        yield f"To repeat {step}, with torch alone", lines
 
 
 def _show_lines(lines: Sequence[str]) -> None:

@@ -61,9 +61,8 @@ def _lines(alike: Sequence[Revised]) -> Iterator[str]:
         if revised.fault:
             yield f"  Not compared: {revised.fault}"
         moved = [pair for pair in revised.outputs if pair[0].fault or pair[0].margin]
-        for c, difference in sorted(moved, key=lambda pair: (not pair[0].fault, -pair[0].margin))[
-            :_MOST_OUTPUTS
-        ]:
+        moved.sort(key=lambda pair: -pair[0].severity)
+        for c, difference in moved[:_MOST_OUTPUTS]:
             one_sided = {"missing": "it is gone", "extra": "it is new"}.get(c.fault or "")
             sentence = fault(c, "was") if c.fault else kind_sentence(c, difference)
             yield f"  {c.output}: {one_sided or sentence}"

@@ -2,8 +2,10 @@
 
 import datetime
 import functools
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from goldmatrix.core.cell import AXES, Target
 from goldmatrix.core.results import CellResult, Produced
@@ -132,37 +134,20 @@ class EvidenceLoader:
         )
 
 
-class _OnFirstUse(Mapping[str, Tensor]):
+class _OnFirstUse(UserDict[str, Tensor]):
     def __init__(self, load: Callable[[], Tensors]) -> None:
-        self._load = functools.cache(load)
+        self._load = load
 
-    def __getitem__(self, name: str) -> Tensor:
-        return self._load()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._load())
-
-    def __len__(self) -> int:
-        return len(self._load())
+    @functools.cached_property
+    def data(self) -> Tensors:  # type: ignore[override]
+        return self._load()
 
 
-class _Envelopes(Mapping[str, Envelope]):
-    """Only the envelopes that are looked up get loaded."""
-
-    def __init__(self, stored: Mapping[str, Tensors]) -> None:
-        self._stored = stored
+class _Envelopes(UserDict[str, Any]):
+    """It holds each envelope as tensors, so only those that are looked up get loaded."""
 
     def __getitem__(self, key: str) -> Envelope:
-        return Envelope.from_tensors(self._stored[key])
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
+        return Envelope.from_tensors(self.data[key])
 
 
 def _issues_of(project: Project, cell: CellResult, case_ids: Callable[[], set[str]]) -> CellIssues:

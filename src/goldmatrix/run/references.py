@@ -65,11 +65,8 @@ class References:
             else:
                 cases[outcome.case].reference_fault = outcome.message or outcome.status
                 # The case itself ran to its end, so a crash or a hang comes from how it is run here.
-                cases[outcome.case].reference_fault_is_ours = outcome.status in (
-                    "our-fault",
-                    "crash",
-                    "timeout",
-                )
+                is_ours = outcome.status in ("our-fault", "crash", "timeout")
+                cases[outcome.case].reference_fault_is_ours = is_ours
             finished.append(outcome.case)
             progress.advance("references", len(finished), len(orders))
 
@@ -96,11 +93,8 @@ class References:
         if not wanted:
             return None
         # A stored envelope, computed again, shows whether today's code is noisier than the recorded code.
-        measured = [
-            a
-            for a in filter(None, map(Arithmetic.of_key, stored.envelopes))
-            if stored.envelopes.keys() & a.keys
-        ]
+        named = filter(None, map(Arithmetic.of_key, stored.envelopes))
+        measured = [a for a in named if stored.envelopes.keys() & a.keys]
         if self.recording is not None and loader.has_dispatch_modes:
             wanted += [a for a in measured if a.key not in stored.envelopes]
         return list(dict.fromkeys(wanted if set(measured) & set(wanted) else [*wanted, *measured[:1]]))

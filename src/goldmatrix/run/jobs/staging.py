@@ -12,6 +12,10 @@ from goldmatrix.store import REFERENCE, FolderStore
 
 # Docker and Podman keep their images on each node, so nothing that is staged would reach them.
 _STAGEABLE = ("apptainer", "venv")
+_KEPT_OPTIONS = (
+    *("matrix", "golden", "store", "pass_env"),
+    *("suite", "keyword", "threads", "timeout", "new_reference"),
+)
 _NOT_STAGED = "its pack was not staged for the job. Did a lock or the cache change while it waited"
 
 
@@ -23,23 +27,12 @@ def stage(context: RunContext, assignment: Assignment, say: Say) -> Submission:
         log = context.folder / CELLS_FOLDER / cell.id / "install.log"
         log.parent.mkdir(parents=True, exist_ok=True)
         image = provisioner.prepare(cell, runner.model_copy(update={"runtime": runtime}), log, say).image
-    kept = (
-        "suite",
-        "keyword",
-        "matrix",
-        "golden",
-        "store",
-        "threads",
-        "timeout",
-        "new_reference",
-        "pass_env",
-    )
     options = RunOptions(
         cell=[cell.id],
         runner=[assignment.runner_name],
         here=True,
         runtime=runtime,
-        **{name: getattr(context.options, name) for name in kept},
+        **{name: getattr(context.options, name) for name in _KEPT_OPTIONS},
         **context.gates.model_dump(),
     )
     recording = context.references.recording

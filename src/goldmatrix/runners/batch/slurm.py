@@ -87,14 +87,9 @@ class Slurm:
         return str(ids[-1])
 
     def jobs(self) -> dict[str, JobStatus]:
-        options = [
-            "--noheader",
-            "--all",
-            "--states=all",
-            f"--user={os.getuid()}",
-            "--format=%j|%i|%T|%N|%P|%r",
-        ]
-        rows = (line.strip().split("|", 5) for line in self._ask("squeue", *options).splitlines())
+        chosen = ["--all", "--states=all", f"--user={os.getuid()}"]
+        table = self._ask("squeue", "--noheader", *chosen, "--format=%j|%i|%T|%N|%P|%r")
+        rows = (line.strip().split("|", 5) for line in table.splitlines())
         return {row[0]: _status(*row[1:]) for row in rows if len(row) == 6}
 
     def status_from_log(self, job_id: str, log: str) -> JobStatus:
