@@ -81,7 +81,7 @@ def test_list_says_who_recorded_what(project):
 
 
 def test_diff_gives_numbers_grouped_by_cause(on_s3):
-    phrases = ["REPLACED 2 lines: threads 2 → 1", "By bo: a new gain", "1.01 times what they were"]
+    phrases = ["REPLACED 2 lock lines: threads 2 → 1", "By bo: a new gain", "1.01 times what they were"]
     for revisions in (["v1", "main"], ["v1..main"], ["v1...HEAD"], ["v1"]):
         on_s3("golden", "diff", *revisions).expect(
             0, *phrases, "128 of 128 elements", "2 replaced, 1 accepted"
@@ -93,7 +93,7 @@ def test_diff_gives_numbers_grouped_by_cause(on_s3):
     on_s3("golden", "diff").expect(0, "No golden changed.")
 
     shutil.rmtree(on_s3.folder / "golden/reference")
-    on_s3("golden", "diff").expect(0, "REMOVED 2 lines", f"reference: {', '.join(CASES)}")
+    on_s3("golden", "diff").expect(0, "REMOVED 2 lock lines", f"reference: {', '.join(CASES)}")
     on_s3("golden", "diff", "v2").expect(2, "'v2' is no branch, tag or commit")
     on_s3("golden", "diff", "v1", "main", "--store", "empty").expect(
         3, "Not compared: the store empty has no"
