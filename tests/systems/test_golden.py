@@ -325,6 +325,19 @@ def test_gc_keeps_an_old_pack_while_a_revert_or_a_merge_may_need_it(project):
     assert replaced not in unused(0)
 
 
+def test_gc_refuses_a_lock_that_it_cannot_read_but_not_another_programs_binary_lock(project):
+    project.write("old/target/mine.lock", "")
+    lock = project.folder / "old/target/mine.lock"
+    lock.write_bytes(b"\xff\xfe\0\1")
+    project("golden", "gc").expect(0)
+    lock.write_bytes('{"goldmatrix_lock":1}'.encode("utf-16"))
+    project("golden", "gc").expect(2, "old/target/mine.lock:1: not UTF-8")
+    for _ in ("with the lock", "without it"):
+        commit_all(project.folder)
+        lock.unlink(missing_ok=True)
+        project("golden", "gc").expect(2, "old/target/mine.lock:1: not UTF-8")
+
+
 def test_gc_refuses_a_clone_that_could_miss_a_pin(on_s3, bucket, tmp_path):
     git(on_s3.folder, "branch", "ahead", git(on_s3.folder, "commit-tree", "-m", "x", "HEAD^{tree}").strip())
     for name, option, message in (

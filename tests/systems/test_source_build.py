@@ -156,7 +156,7 @@ def test_a_branch_is_looked_up_every_time_and_a_tag_is_remembered(source, tmp_pa
 
 def test_a_patch_is_the_same_however_it_was_saved_and_a_wrong_one_is_named(source, tmp_path):
     patch, digests = tmp_path / "fix.patch", set()
-    saved = [PATCH.encode(), PATCH.replace("\n", "\r\n").encode("utf-8-sig"), PATCH.strip().encode("utf-16")]
+    saved = [PATCH.encode(), PATCH.replace("\n", "\r\n").encode("utf-8-sig"), PATCH.strip().encode()]
     for number, content in enumerate(saved):
         patch.write_bytes(content)
         checkout = Checkout.of(str(source), "main", [patch], tmp_path)
@@ -166,6 +166,9 @@ def test_a_patch_is_the_same_however_it_was_saved_and_a_wrong_one_is_named(sourc
     assert len(digests) == 1
     with pytest.raises(UnavailableError, match=r"fix\.patch doesn't apply(.|\n)*greeting\.txt"):
         Checkout.of(str(source), "main", [patch, patch], tmp_path).make(tmp_path / "twice", tmp_path / "log")
+    patch.write_bytes(PATCH.encode("utf-16"))
+    with pytest.raises(UnavailableError, match=r"fix\.patch:1: not UTF-8 text\. Save"):
+        assert Checkout.of(str(source), "main", [patch], tmp_path).patch_digests
 
 
 def test_a_login_in_the_url_is_never_shown(tmp_path):

@@ -160,6 +160,12 @@ def test_a_lock_is_a_sorted_line_for_each_case_however_it_was_saved(lock):
     assert entries(lock) == clean
 
 
+def test_a_lock_that_is_not_utf_8_is_refused(lock):
+    lock.write_bytes(lock.read_text().encode("utf-16"))
+    with pytest.raises(UsageError, match=r"mine\.lock:1: not UTF-8 text\. Save the file as UTF-8"):
+        entries(lock)
+
+
 def test_a_later_release_s_fields_survive_a_rewrite(lock):
     lock.write_text(lock.read_text().replace('"inputs"', '"later":[1],"inputs"'))
     locks = Locks(lock.parents[1])

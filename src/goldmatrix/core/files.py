@@ -1,6 +1,5 @@
 """Where goldmatrix keeps things, and how it reads and replaces a file."""
 
-import codecs
 import contextlib
 import os
 import secrets
@@ -43,8 +42,7 @@ def short_path(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    """The text of a user's file, however an editor or a shell saved it."""
+def read_bytes(path: Path, most_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(most_bytes + 1)
@@ -52,13 +50,15 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise UsageError(f"{path}: can't be read: {error.strerror}.") from None
     if len(content) > most_bytes:
         raise UsageError(f"{path}: larger than the limit of {most_bytes >> 20} MiB.")
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content
+
+
+def read_text(path: Path, most_bytes: int) -> str:
     try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+        return read_bytes(path, most_bytes).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 Every scalar stays text until a model asks for a number, so ``cudnn: 9.10`` keeps its zero.
 """
 
-import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from goldmatrix.core.errors import UsageError, suggest
-from goldmatrix.core.files import read_text
+from goldmatrix.core.files import read_bytes
 
 MOST_BYTES = 1 << 20
 MOST_VALUES = 200_000
@@ -118,9 +117,7 @@ class Document(Generic[Model]):
 
 def load(path: Path, model: type[Model]) -> Document[Model]:
     reader = _Reader(path)
-    data = reader.read(
-        read_text(path, MOST_BYTES).replace("\N{NO-BREAK SPACE}", " ")
-    )  # as pasted from a page
+    data = reader.read(read_bytes(path, MOST_BYTES))
     try:
         return Document(path, model.model_validate({} if data is None else data), reader.lines)
     except ValidationError as error:
@@ -157,12 +154,13 @@ def _word(path: Path, lines: dict[Location, int], fault: Any) -> str:
     return f"{_place(path, lines, location)}: {message}"
 
 
-def _compose(text: str) -> list[yaml.Node]:
-    # libyaml is ten times as fast, but words its faults worse, and deep nesting would overflow its stack.
-    if yaml.__with_libyaml__ and sum(map(text.count, "[{-:?")) < 2000:
-        with contextlib.suppress(yaml.YAMLError):
-            return list(yaml.compose_all(text, yaml.CSafeLoader))
-    return list(yaml.compose_all(text, yaml.SafeLoader))
+class _Loader(yaml.SafeLoader):
+    """PyYAML's pure-Python parser. libyaml is not in every installation, and deep nesting crashes it."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        # Text that is pasted from a web page may be indented with no-break spaces.
+        self.buffer = self.buffer.replace("\N{NO-BREAK SPACE}", " ")
 
 
 class _Reader:
@@ -170,14 +168,18 @@ class _Reader:
         self.lines: dict[Location, int] = {}
         self._path, self._values = path, 0
 
-    def read(self, text: str) -> Any:
+    def read(self, content: bytes) -> Any:
         try:
-            documents = [n for n in _compose(text) if not n.tag.endswith(":null")]
+            documents = [n for n in yaml.compose_all(content, _Loader) if not n.tag.endswith(":null")]
         except yaml.MarkedYAMLError as error:
             raise self._syntax_fault(error) from None
         except yaml.reader.ReaderError as error:
-            line = text.count("\n", 0, error.position)
-            raise self._fault(line, "a control character. Save the file as plain UTF-8 text.") from None
+            if error.encoding == "unicode":  # the text was decoded, but YAML forbids this character
+                cause, offset = "a control character", content.find(chr(error.character).encode())
+            else:
+                cause, offset = "not UTF-8 text", error.position
+            line = content.count(b"\n", 0, offset)
+            raise self._fault(line, f"{cause}. Save the file as plain UTF-8 text.") from None
         except RecursionError:
             raise self._fault(0, f"nested deeper than the limit of {MOST_DEPTH} levels.") from None
         if len(documents) > 1:
@@ -186,7 +188,9 @@ class _Reader:
 
     def _syntax_fault(self, error: yaml.MarkedYAMLError) -> UsageError:
         mark, problem = error.problem_mark or error.context_mark, error.problem or ""
-        fix = "Indent with spaces." if "'\\t'" in problem else "Check the indentation, brackets and quotes."
+        fix = "Check the indentation, brackets and quotes."
+        if "'\\t'" in problem:
+            fix = "Indent with spaces, and use no tab outside quotes."
         begun = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         return self._fault(mark.line if mark else 0, f"not valid YAML: {problem}{begun}. {fix}")
 

@@ -14,12 +14,15 @@ from pathlib import Path
 from goldmatrix.core.errors import UnavailableError, UsageError
 from goldmatrix.portable.secrets import without_logins
 
-# Looser than the reader of locks, so that one with a merge conflict or a newer format still keeps its packs.
-_PACK = re.compile(rb"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
 
-
-def packs_in(lock: bytes) -> set[str]:
-    return {name.decode() for name in _PACK.findall(lock.replace(b"\0", b""))}  # UTF-16 too
+def _packs_in(lock: bytes, name: str) -> set[str]:
+    """Finds every SHA-256, so that a lock with a merge conflict or a newer format still keeps its packs."""
+    # If these two counted as pinning nothing, gc would delete their packs.
+    if lock.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{name} is kept in Git LFS, so gc can't read it. Commit locks as text.")
+    if b"\0" in lock and b"goldmatrix_lock" in lock.replace(b"\0", b""):
+        raise UsageError(f"{name}:1: not UTF-8 text, so gc can't read it. Commit locks as UTF-8.")
+    return {pack.decode() for pack in re.findall(rb"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])", lock)}
 
 
 def mark_for(golden: Path) -> str:
@@ -81,21 +84,21 @@ class History:
         if self._lines("rev-parse", "--is-shallow-repository") == ["true"]:
             raise UsageError("this clone is shallow, so it hides pins. Run 'git fetch --unshallow' first.")
         tips = {*self._lines("rev-list", "--no-walk", "--all"), *self._remote_tips()}
-        blobs = {blob for tip in tips for blob, _ in self._locks_of(tip)}
+        blobs = {blob: f"{tip:.12}:{path}" for tip in tips for blob, path in self._locks_of(tip)}
         changes = self._git(
             *("log", "--stdin", "--full-history", "-m", "--raw", "--no-abbrev", "--no-renames", "--format="),
             *(f"--since={since.isoformat(timespec='seconds')}", "--", "*.lock"),
             given=tips,
         )
-        for pair in re.findall(r"(?m)^:\d+ \d+ (\w+) (\w+) ", changes.decode(errors="replace")):
-            blobs.update(blob for blob in pair if blob.strip("0"))
+        for *pair, path in re.findall(r"(?m)^:\d+ \d+ (\w+) (\w+) \w+\t(.*)", os.fsdecode(changes)):
+            for blob in pair:
+                if blob.strip("0"):  # zeros mean that the file was added or deleted
+                    blobs.setdefault(blob, f"an earlier {path}")
         pinned: set[str] = set()
-        for content in (*(self._git("cat-file", "blob", blob) for blob in blobs), *self._uncommitted()):
-            if content.startswith(b"version https://git-lfs"):
-                raise UsageError(
-                    "a lock is kept in Git LFS, so its pins can't be read. Commit locks as text."
-                )
-            pinned |= packs_in(content)
+        for path in self._work_tree_locks():
+            pinned |= _packs_in(path.read_bytes(), str(path))
+        for blob, name in blobs.items():
+            pinned |= _packs_in(self._git("cat-file", "blob", blob), name)
         return pinned
 
     def _remote_tips(self) -> Iterator[str]:
@@ -113,10 +116,10 @@ class History:
                     )
                 yield from [name] * (kind == "commit")
 
-    def _uncommitted(self) -> Iterator[bytes]:
+    def _work_tree_locks(self) -> Iterator[Path]:
         for line in self._lines("worktree", "list", "--porcelain"):
             if line.startswith("worktree ") and (tree := Path(line.removeprefix("worktree "))).is_dir():
-                yield from (path.read_bytes() for path in tree.rglob("*.lock") if path.is_file())
+                yield from (path for path in tree.rglob("*.lock") if path.is_file())
 
     def _commit(self, revision: str) -> str:
         try:

@@ -6,6 +6,7 @@ blank lines, so git merges two branches that changed neighbouring cases.
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Generic, Self, TypeVar
@@ -130,8 +131,9 @@ class Lock(Generic[Kind]):
         self._saved = dict(self.entries)
 
     def _read(self, kind: type[Kind]) -> dict[str, Kind]:
-        text = read_text(self.path, _MOST_BYTES)
-        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        # Not splitlines(), which also splits at characters that a JSON string may hold.
+        all_lines = re.split(r"\r\n?|\n", read_text(self.path, _MOST_BYTES))
+        lines = [(number, line) for number, line in enumerate(all_lines, 1) if line.strip()]
         for number, line in lines:
             if line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
                 raise self._fault(number, "a merge conflict", "Keep one line for each case")

@@ -262,6 +262,13 @@ MANY = ", ".join(f"2.{n}" for n in range(400))
         ),
         ("#" * (2 << 20), "larger than the limit of 1 MiB"),
         (b"# caf\xe9\n" + BLOCK.encode(), ":1: not UTF-8"),
+        (BLOCK.encode() + b"# caf\xe9\n", ":4: not UTF-8"),
+        (f"# {'é' * 80}\n{BLOCK}\x07\n", ":5: a control character"),
+        (f"{BLOCK}\x07\n".encode("utf-16"), ":4: a control character"),
+        (BLOCK.encode("utf-16-le"), ":1: a control character. Save the file as plain UTF-8"),
+        (BLOCK.encode("utf-32"), ":1: a control character. Save the file as plain UTF-8"),
+        (BLOCK + "    cuda:\t12.6\n", "use no tab outside quotes"),
+        ("matrix:\n" + "- " * 200_000, "nested deeper"),
     ],
     ids=lambda value: repr(value[-30:]),
 )
@@ -276,6 +283,8 @@ def test_a_bad_file_gets_its_line_and_cause(read, text, message):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
+        lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode("utf-16"),
         lambda text: text.upper().encode(),
         lambda text: f"---\n{text}...\n".encode(),
         lambda text: text.replace("[", "").replace("]", "").encode(),

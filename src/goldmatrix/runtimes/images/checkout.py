@@ -29,7 +29,7 @@ class Checkout:
 
     @property
     def patch_digests(self) -> list[str]:
-        return [hashlib.sha256(_as_written(patch)).hexdigest()[:12] for patch in self.patches]
+        return [hashlib.sha256(_read_patch(patch)).hexdigest()[:12] for patch in self.patches]
 
     def make(self, folder: Path, log: Path) -> None:
         def git(*arguments: str) -> bool:
@@ -58,7 +58,7 @@ class Checkout:
         require(git(*submodules, "--depth=1") or git(*submodules), "git can't get the submodules")
         git("remote", "remove", "origin")
         for patch in self.patches:
-            (folder / ".git" / "patch").write_bytes(_as_written(patch))
+            (folder / ".git" / "patch").write_bytes(_read_patch(patch))
             require(git("apply", "--verbose", ".git/patch"), f"{patch} doesn't apply to {self.commit[:12]}")
 
 
@@ -89,12 +89,11 @@ def _commit_of(url: str, ref: str, cache: Path) -> str:
     )
 
 
-def _as_written(patch: Path) -> bytes:
-    """Without what an editor or a shell on Windows adds."""
-    content = patch.read_bytes()
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", errors="replace").encode()
-    content = content.removeprefix(codecs.BOM_UTF8)
+def _read_patch(patch: Path) -> bytes:
+    """Leaves out the BOM and the CRLF that Windows adds: they would fail git apply, and rename the image."""
+    content = patch.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if b"\0" in content.partition(b"\n")[0]:  # git would say so too, but only after a long clone
+        raise UnavailableError(f"{patch}:1: not UTF-8 text. Save the patch as UTF-8")
     if content.count(b"\n") == content.count(b"\r\n"):
         content = content.replace(b"\r\n", b"\n")
     return content if content.endswith(b"\n") else content + b"\n"
