@@ -1,11 +1,14 @@
-"""Where goldmatrix keeps things, and how it reads and replaces a file."""
+"""Finds goldmatrix's own folders, and reads and writes files safely."""
 
 import contextlib
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import platformdirs
 
 from goldmatrix.core.errors import UsageError
 
@@ -14,25 +17,23 @@ MATRIX_FILES = ("matrix.yaml", "matrix.yml")
 
 
 def shipped(name: str) -> Path:
-    """A folder such as ``suites``: inside an installed wheel, or at the top of a checkout."""
+    """The folder ``name``, such as suites, from the installed wheel or from the checkout."""
     in_wheel = PACKAGE / "shipped"
     return (in_wheel if in_wheel.is_dir() else PACKAGE.parents[1]) / name
 
 
 def cache_folder() -> Path:
-    import platformdirs
-
     chosen = os.environ.get("GOLDMATRIX_CACHE")
     return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_cache_path("goldmatrix")
 
 
 def within(root: Path, name: str) -> Path:
-    """A path from a user's settings."""
+    """Expands a path from the user's settings, which may start with ~ or be relative to ``root``."""
     return Path(os.path.normpath(root / Path(name).expanduser()))
 
 
 def is_below(path: Path, folders: Iterable[Path]) -> bool:
-    """By its own name, or by where links lead."""
+    """Whether ``path`` is inside one of the folders, either as written or with links resolved."""
     return any(
         path.is_relative_to(f.absolute()) or path.resolve().is_relative_to(f.resolve()) for f in folders
     )
@@ -62,8 +63,14 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 
 @contextlib.contextmanager
+def scratch_folder(parent: Path | str | None = None, prefix: str = "goldmatrix-") -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=parent, prefix=prefix) as folder:
+        yield Path(folder)
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write ``path`` whole or not at all, even if the process is killed or the power fails."""
+    """Writes ``path`` completely or not at all, even if the process is killed or the power fails."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:

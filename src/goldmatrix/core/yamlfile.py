@@ -1,4 +1,4 @@
-"""Reads the YAML files that users type into checked models, and reports faults by line.
+"""Reads users' YAML files into pydantic models, and reports each mistake with its line.
 
 Every scalar stays text until a model asks for a number, so ``cudnn: 9.10`` keeps its zero.
 """
@@ -121,10 +121,10 @@ def load(path: Path, model: type[Model]) -> Document[Model]:
     try:
         return Document(path, model.model_validate({} if data is None else data), reader.lines)
     except ValidationError as error:
-        # A list with a bad item also counts as too short, which says nothing new.
+        # pydantic also calls a list too short if its only item is wrong. That error would mislead.
         faults = [f for f in error.errors() if f["type"] != "too_short" or not f["input"]]
-        worded = dict.fromkeys(_word(path, reader.lines, fault) for fault in faults[:10])
-        raise UsageError("\n".join(worded)) from None
+        messages = dict.fromkeys(_describe(path, reader.lines, fault) for fault in faults[:10])
+        raise UsageError("\n".join(messages)) from None
 
 
 def _place(path: Path, lines: dict[Location, int], location: Location) -> str:
@@ -132,7 +132,7 @@ def _place(path: Path, lines: dict[Location, int], location: Location) -> str:
     return f"{path}:{next((lines[steps[:n]] for n in range(len(steps), -1, -1) if steps[:n] in lines), 1)}"
 
 
-def _word(path: Path, lines: dict[Location, int], fault: Any) -> str:
+def _describe(path: Path, lines: dict[Location, int], fault: Any) -> str:
     location, kind, given = fault["loc"], fault["type"], fault["input"]
     key = next((step for step in reversed(location) if isinstance(step, str)), "the file")
     if kind == "key":
@@ -146,9 +146,8 @@ def _word(path: Path, lines: dict[Location, int], fault: Any) -> str:
     elif kind in ("model_type", "dict_type"):
         message = f"{key}: expected 'key: value' pairs here, with a space after each colon."
     elif kind == "string_type":
-        message = (
-            f"{key}: expected one value here, not {'an empty one' if given is None else 'a list or mapping'}."
-        )
+        found = "an empty one" if given is None else "a list or mapping"
+        message = f"{key}: expected one value here, not {found}."
     else:
         message = f"{key}: {fault['msg'].replace('Input should be', 'expected')}, but found {given!r:.60}."
     return f"{_place(path, lines, location)}: {message}"
@@ -164,6 +163,8 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Reader:
+    """Turns YAML into lists, dicts and text, and notes the line of each value."""
+
     def __init__(self, path: Path) -> None:
         self.lines: dict[Location, int] = {}
         self._path, self._values = path, 0

@@ -34,7 +34,7 @@ def verify(locks: Sequence[Lock[Any]], archive: Archive) -> Verification:
     wanted = pins(locks)
     found, faults = Verification(locks=len(locks), packs=len(wanted)), dict[str, UnavailableError]()
     with Progress().working_on("verifying") as line:
-        for number, (pack, outcome) in enumerate(archive.audit(wanted), 1):
+        for number, (pack, outcome) in enumerate(archive.verify(wanted), 1):
             if isinstance(outcome, UnavailableError):
                 faults[pack] = outcome
             else:

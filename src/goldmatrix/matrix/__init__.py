@@ -1,4 +1,4 @@
-"""matrix.yaml to cells."""
+"""Reads matrix.yaml and expands it into cells."""
 
 from goldmatrix.matrix.plan import Matrix, find_matrix, require_matrix, runner_in_id
 from goldmatrix.matrix.resolve import can_exist, emulated

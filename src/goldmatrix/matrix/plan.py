@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from goldmatrix.core import yamlfile
-from goldmatrix.core.cell import DEFAULT_SOURCE, DEFAULT_THREADS, Cell, numbers
+from goldmatrix.core.cell import DEFAULT_SOURCE, DEFAULT_THREADS, LIBRARIES, Cell, numbers
 from goldmatrix.core.errors import UsageError, suggest
 from goldmatrix.core.files import MATRIX_FILES
-from goldmatrix.matrix.resolve import Resolved, UnderstatedError, resolve
+from goldmatrix.matrix.resolve import MissingAxisError, Resolved, resolve
 from goldmatrix.matrix.runner import Runner
 from goldmatrix.matrix.schema import Axes, Block, MatrixFile
 from goldmatrix.matrix.select import Selector
 from goldmatrix.matrix.tables import Tables, compiled_capability
 
 MOST_CELLS = 100_000
-# A cell that goes to several runners becomes one for each, with the id CELL+RUNNER.
+# A cell that is sent to several runners is copied for each of them, with the id CELL+RUNNER.
 _ON_RUNNER = "+"
 
 
@@ -35,11 +35,10 @@ class Matrix:
         self.document = yamlfile.load(path, MatrixFile)
         self.settings = self.document.model
         self.tables = Tables(self.settings)
-        self._runners = [
-            (name, runner, Selector.of(axes, self._gpus(runner.gpu, "runners", name)))
-            for name, runner in self.settings.runners.items()
-            for axes in [Axes.model_construct(cpu=runner.cpu, torch=runner.torch, build=runner.build)]
-        ]
+        self._runners = []
+        for name, runner in self.settings.runners.items():
+            axes = Axes.model_construct(cpu=runner.cpu, torch=runner.torch, build=runner.build)
+            self._runners.append((name, runner, Selector.of(axes, self._gpus(runner.gpu, "runners", name))))
         self._plan = self._expand()
 
     def runners_for(self, cell: Cell) -> dict[str, Runner]:
@@ -51,7 +50,6 @@ class Matrix:
         }
 
     def plan(self, selector: Selector) -> Plan:
-        """The cells that ``selector`` matches."""
         cells = [cell for cell in self._candidates(selector) if selector.matches(cell)]
         dropped = [resolved for resolved in self._plan.dropped if selector.matches(resolved.cell)]
         return Plan(cells, dropped)
@@ -63,39 +61,34 @@ class Matrix:
             raise UsageError(f"--runner: {self.document.path} has no runner '{unknown[0]}'. {hint}")
         return list(dict.fromkeys(names[name.lower()] for name in wanted))
 
-    def served(self, cells: list[Cell], runners: Sequence[str]) -> list[Cell]:
-        """Each cell, once for each of these runners that matches it. All, if ``runners`` is empty."""
-        if not runners:
-            return cells
-        found, used = [], set()
-        for cell in cells:
-            names = [name for name in runners if name in self.runners_for(cell)]
-            used.update(names)
-            found += [cell if len(names) == 1 else _on_runner(cell, name) for name in names]
-        if idle := [name for name in runners if name not in used]:
-            raise UsageError(f"the runner '{idle[0]}' matches none of the selected cells.")
-        return list(dict.fromkeys(found))
-
     def require(self, selector: Selector, runners: Sequence[str] = ()) -> list[Cell]:
-        """Like ``plan``, but every value and every runner that was asked for must select a cell."""
+        """The selected cells, once for each named runner. Every value and runner must match some cell."""
         cells, names = self.plan(selector).cells, self.runners_named(runners)
-        if unmatched := selector.unmatched(cells):
-            raise UsageError(self._nothing_matches(unmatched))
-        served = self.served(cells, names)
-        taken = [cell for cell in cells if self.runners_for(cell).keys() & names]
-        if names and (unmatched := selector.unmatched(taken)):
+        self._require_matches(selector, cells)
+        if not names:
+            return cells
+        assigned = {cell: [name for name in names if name in self.runners_for(cell)] for cell in cells}
+        for name in names:
+            if not any(name in matching for matching in assigned.values()):
+                raise UsageError(f"the runner '{name}' matches none of the selected cells.")
+        if unmatched := selector.unmatched([cell for cell in cells if assigned[cell]]):
             raise UsageError(
-                f"no cell of --runner {','.join(names)} matches {unmatched}. Name its runner too, or drop it."
+                f"no cell of --runner {','.join(names)} matches {unmatched}. "
+                "Name that cell's runner too, or remove the value."
             )
-        return served
+        copies = (
+            cell if len(matching) == 1 else _on_runner(cell, name)
+            for cell, matching in assigned.items()
+            for name in matching
+        )
+        return list(dict.fromkeys(copies))
 
     def listing(self, selector: Selector, runners: Sequence[str]) -> Plan:
-        """Like ``require``, but without runners, a value may select only cells that are dropped."""
+        """Like ``require``, but if no runner is named, the cells that can't exist are listed too."""
         if runners:
             return Plan(self.require(selector, runners), [])
         found = self.plan(selector)
-        if unmatched := selector.unmatched([*found.cells, *(cell for cell, _ in found.dropped)]):
-            raise UsageError(self._nothing_matches(unmatched))
+        self._require_matches(selector, [*found.cells, *(cell for cell, _ in found.dropped)])
         return found
 
     def _candidates(self, selector: Selector) -> list[Cell]:
@@ -104,6 +97,10 @@ class Matrix:
         if not any(_ON_RUNNER in cell_id for cell_id in selector.axes.get("cell", ())):
             return cells
         return [*cells, *(_on_runner(cell, name) for cell in cells for name in self.runners_for(cell))]
+
+    def _require_matches(self, selector: Selector, cells: Sequence[Cell]) -> None:
+        if unmatched := selector.unmatched(cells):
+            raise UsageError(self._nothing_matches(unmatched))
 
     def _nothing_matches(self, selector: Selector) -> str:
         text = f"no cell of {self.document.path} {f'matches {selector}' if selector.axes else 'can exist'}."
@@ -131,12 +128,10 @@ class Matrix:
                 raise self.document.fault((*location, "source", index), message)
 
     def _expand(self) -> Plan:
-        totals = itertools.accumulate(map(_size, self.settings.matrix))
-        if past := next(((i, total) for i, total in enumerate(totals) if total > MOST_CELLS), None):
-            message = (
-                f"this block brings the matrix to {past[1]:,} cells; the limit is {MOST_CELLS:,}. Split it."
-            )
-            raise self.document.fault(("matrix", past[0]), message)
+        for index, total in enumerate(itertools.accumulate(map(_size, self.settings.matrix))):
+            if total > MOST_CELLS:
+                message = f"this block brings the matrix to {total:,} cells; the limit is {MOST_CELLS:,}."
+                raise self.document.fault(("matrix", index), f"{message} Split it.")
         exclusions = [
             Selector.of(exclusion, self._gpus(exclusion.gpu, "exclude", index))
             for index, exclusion in enumerate(self.settings.exclude)
@@ -147,19 +142,17 @@ class Matrix:
             for cell in _combinations(block, self._gpus(block.gpu, "matrix", index)):
                 try:
                     resolved = resolve(cell, self.tables)
-                except UnderstatedError as error:
+                except MissingAxisError as error:
                     raise self.document.fault(("matrix", index), str(error)) from None
                 if not any(exclusion.matches(resolved.cell) for exclusion in exclusions):
                     found.setdefault(resolved.cell.id, resolved)
         possible = [resolved.cell for resolved in found.values() if not resolved.impossible]
-        return Plan(
-            _sharing_builds(possible, self.tables),
-            [resolved for resolved in found.values() if resolved.impossible],
-        )
+        dropped = [resolved for resolved in found.values() if resolved.impossible]
+        return Plan(_with_capabilities(possible, self.tables), dropped)
 
 
 def runner_in_id(cell: Cell) -> str:
-    """In lower case. Empty unless the cell stands for its run on one of several runners."""
+    """The RUNNER of an id CELL+RUNNER, in lower case. Empty for any other id."""
     return cell.id.partition(_ON_RUNNER)[2]
 
 
@@ -181,13 +174,16 @@ def require_matrix(matrix: Matrix | None) -> Matrix:
     return matrix
 
 
-def _software(block: Block) -> dict[str, Sequence[str]]:
-    return {
+def _axes(block: Block, gpus: Sequence[str]) -> list[dict[str, Sequence[str]]]:
+    """The values of each axis: first for the block's GPU cells, then for its CPU cells."""
+    software: dict[str, Sequence[str]] = {
         "torch": block.torch,
         "python": block.python or [""],
         "threads": [str(count) for count in block.threads or [DEFAULT_THREADS]],
         "precision": block.precision or ["default"],
     }
+    libraries = {library: getattr(block, library) or [""] for library in LIBRARIES}
+    return [{"gpu": gpus, **libraries, **software}, {"cpu": block.cpu, **software}]
 
 
 def _builds(block: Block) -> list[dict[str, str]]:
@@ -200,24 +196,18 @@ def _builds(block: Block) -> list[dict[str, str]]:
     return [{"build": build, **way} for build in block.builds for way in ways[build]]
 
 
-def _libraries(block: Block) -> dict[str, Sequence[str]]:
-    return {"cuda": block.cuda or [""], "cudnn": block.cudnn or [""], "nccl": block.nccl or [""]}
-
-
 def _size(block: Block) -> int:
-    hardware = len(block.gpu) * math.prod(map(len, _libraries(block).values())) + len(block.cpu)
-    return hardware * len(_builds(block)) * math.prod(map(len, _software(block).values()))
+    return len(_builds(block)) * sum(math.prod(map(len, axes.values())) for axes in _axes(block, block.gpu))
 
 
 def _combinations(block: Block, gpus: Sequence[str]) -> Iterator[Cell]:
-    for axes in ({"gpu": gpus, **_libraries(block)}, {"cpu": block.cpu}):
-        axes |= _software(block)
+    for axes in _axes(block, gpus):
         for build, values in itertools.product(_builds(block), itertools.product(*axes.values())):
             yield Cell("", **build, **dict(zip(axes, values, strict=True)), wheel=None, emulated=False)
 
 
-def _sharing_builds(cells: list[Cell], tables: Tables) -> list[Cell]:
-    """One source build serves every GPU that the matrix has for its stack, whichever of them is selected."""
+def _with_capabilities(cells: list[Cell], tables: Tables) -> list[Cell]:
+    """Makes each source build compile for all GPUs that share its stack, so that one build serves them."""
 
     def stack(cell: Cell) -> tuple[str, ...]:
         return cell.torch, cell.source, cell.cuda, cell.cudnn, cell.nccl, cell.python

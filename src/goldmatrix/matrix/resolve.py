@@ -1,4 +1,4 @@
-"""Makes one combination of axes into a cell: fills in what its wheel pins, or says why it can't exist."""
+"""Completes a cell with the library versions that its wheel pins, or says why the cell can't exist."""
 
 import hashlib
 import re
@@ -18,47 +18,45 @@ class Resolved(NamedTuple):
     impossible: str  # the reason; empty if it can exist
 
 
-class UnderstatedError(Exception):
-    """The tables can't fill in what the block leaves out."""
+class MissingAxisError(Exception):
+    """A block of the matrix lacks a value that the tables can't supply."""
 
 
 def resolve(cell: Cell, tables: Tables) -> Resolved:
     release = tables.release(cell.torch)
-    pinned = WheelFacts()
+    pinned, no_wheel = WheelFacts(), ""
     reason = "goldmatrix needs torch 1.7.1 or later" if numbers(cell.torch) < (1, 7, 1) else ""
     if cell.gpu:
         gpu = tables.gpus[cell.gpu]
         cell = tables.with_gpu(cell, cell.gpu)
         if cell.build == "pip" and release and release.wheels:
             cell, pinned, no_wheel = _choose_wheel(cell, release, gpu.capability)
-        elif cell.cuda or cell.build == "image":
-            no_wheel = ""
-        else:
-            what = (
-                "a source build" if cell.build == "source" else f"torch {cell.torch}, which the tables lack,"
-            )
-            raise UnderstatedError(f"{what} needs its CUDA version on a GPU. Add 'cuda:' to this block.")
+        elif not cell.cuda and cell.build != "image":
+            what = f"torch {cell.torch}, which goldmatrix doesn't know,"
+            if cell.build == "source":
+                what = "a source build"
+            raise MissingAxisError(f"{what} needs its CUDA version on a GPU. Add 'cuda:' to this block.")
         reason = reason or _hardware_conflict(cell, gpu.capability) or no_wheel
     reason = reason or _software_conflict(cell, release)
     if cell.build != "image" and not reason:
         cell = replace(cell, wheel=_wheel(cell, release, pinned))
     if "{cuda}" in cell.image and not cell.cuda:
-        raise UnderstatedError("the image's name needs a CUDA version. Add 'cuda:' to this block.")
+        raise MissingAxisError("the image's name needs a CUDA version. Add 'cuda:' to this block.")
     cell = replace(cell, image=cell.image.replace("{torch}", cell.torch).replace("{cuda}", cell.cuda))
     return Resolved(replace(cell, id=_name(cell, pinned)), reason)
 
 
 def can_exist(axes: Mapping[str, str], tables: Tables) -> bool:
     if axes.get("gpu", "") not in ("", *tables.gpus):
-        return True  # nothing is known against it
+        return True  # an unknown GPU gives no reason to rule it out
     try:
         return not resolve(Cell("", **axes, wheel=None, emulated=False), tables).impossible
-    except UnderstatedError:
+    except MissingAxisError:
         return False
 
 
 def emulated(cell: Cell, tables: Tables) -> Cell:
-    """The cell in which the CPU wheel of the same release stands in for a GPU cell."""
+    """The cell that emulates a GPU cell with the CPU wheel of the same release."""
     cell = replace(cell, build="pip", source="", image="", cuda="", cudnn="", nccl="", emulated=True)
     wheel = _wheel(cell, tables.release(cell.torch), WheelFacts())
     return replace(cell, id=f"{_name(cell, WheelFacts())}-emulated", wheel=wheel)
@@ -81,7 +79,7 @@ def _choose_wheel(cell: Cell, release: ReleaseFacts, capability: str) -> tuple[C
             cell = replace(cell, **{library: pin})
         elif library in pinned.fixed:
             reason = reason or f"{label} has {title} {pin} built in. Use build: source for {wanted}"
-        elif library == "cudnn" and pin and not _can_stand_in(wanted, pin):
+        elif library == "cudnn" and pin and not _can_replace(wanted, pin):
             reason = reason or f"{label} needs cuDNN {pin}, or a later one of the same major version"
     return cell, pinned, reason
 
@@ -90,12 +88,12 @@ def _same_version(wanted: str, pin: str) -> bool:
     return version_matches(wanted, pin) or version_matches(pin, wanted)
 
 
-def _can_stand_in(cudnn: str, built_with: str) -> bool:
+def _can_replace(cudnn: str, built_with: str) -> bool:
     return numbers(cudnn)[0] == numbers(built_with)[0] and numbers(cudnn)[:2] >= numbers(built_with)[:2]
 
 
 def _has_kernels(wheel: WheelFacts, capability: str) -> bool:
-    """A binary runs on its own family, from its own member upward."""
+    """A kernel runs on GPUs with the same major capability and at least its minor one."""
     major, minor = numbers(capability)
     return not wheel.sm or any(sm // 10 == major and sm % 10 <= minor for sm in wheel.sm)
 
@@ -116,7 +114,7 @@ def _hardware_conflict(cell: Cell, capability: str) -> str:
 
 def _software_conflict(cell: Cell, release: ReleaseFacts | None) -> str:
     if (cell.source and cell.build != "source") or bool(cell.image) != (cell.build == "image"):
-        return f"a {cell.build} build has no such axis"
+        return f"'build: {cell.build}' doesn't go with this cell's source or image"
     if cell.cpu and cell.precision.startswith("tf32"):
         return "a CPU has no TF32"
     if cell.cpu == "avx512" and numbers(cell.torch) < (1, 10):
@@ -129,9 +127,8 @@ def _software_conflict(cell: Cell, release: ReleaseFacts | None) -> str:
         return f"torch {cell.torch} needs CUDA {release.source_needs_cuda} or later"
     known_python = not release.python or any(version_matches(p, cell.python) for p in release.python)
     if cell.build == "pip" and cell.python and not known_python:
-        return (
-            f"torch {cell.torch} has wheels only for Python {', '.join(sorted(release.python, key=numbers))}"
-        )
+        pythons = ", ".join(sorted(release.python, key=numbers))
+        return f"torch {cell.torch} has wheels only for Python {pythons}"
     return ""
 
 
@@ -142,9 +139,7 @@ def _wheel(cell: Cell, release: ReleaseFacts | None, pinned: WheelFacts) -> Whee
     major, minor = (*numbers(cell.cuda), 0)[:2]
     if cell.build == "source":
         return Wheel(cell.torch, f"cu{major}{minor}")
-    swaps = tuple(
-        f"nvidia-{library}-cu{major}=={getattr(cell, library)}.*" for library in _unpinned(cell, pinned)
-    )
+    swaps = tuple(f"nvidia-{name}-cu{major}=={getattr(cell, name)}.*" for name in _unpinned(cell, pinned))
     return Wheel(cell.torch, f"cu{major}{minor}", pinned.pypi, pythons, swaps)
 
 
@@ -152,20 +147,23 @@ def _unpinned(cell: Cell, pinned: WheelFacts) -> list[str]:
     return [library for library in _LIBRARIES if getattr(cell, library) != getattr(pinned, library)]
 
 
-def _nickname(image: str) -> str:
+def _short_image_name(image: str) -> str:
     words = re.findall(r"[a-z0-9]+", image.partition("@")[0].rpartition("/")[2].lower())
     return f"{words[0]:.20}-{hashlib.sha256(image.encode()).hexdigest()[:6]}" if words else "image"
 
 
 def _name(cell: Cell, pinned: WheelFacts) -> str:
-    """An id depends on its cell alone, so it survives edits to the rest of the matrix."""
-    parts = [cell.gpu or cell.cpu, f"torch{cell.torch}"]
-    parts += ["source"] * (cell.build == "source") + [cell.source] * bool(cell.source)
-    parts += [_nickname(cell.image)] if cell.image else []
-    parts += [
-        f"{axis}{getattr(cell, axis)}" for axis in ("cuda", *_unpinned(cell, pinned)) if getattr(cell, axis)
+    """The cell's id. It depends on no other cell, so it survives edits to the rest of the matrix."""
+    versions = {axis: getattr(cell, axis) for axis in ("cuda", *_unpinned(cell, pinned))}
+    parts = [
+        cell.gpu or cell.cpu,
+        f"torch{cell.torch}",
+        "source" if cell.build == "source" else "",
+        cell.source,
+        _short_image_name(cell.image) if cell.image else "",
+        *(f"{axis}{version}" for axis, version in versions.items() if version),
+        f"py{cell.python}" if cell.python else "",
+        f"threads{cell.threads}" if cell.threads != str(DEFAULT_THREADS) else "",
+        cell.precision if cell.precision != "default" else "",
     ]
-    parts += [f"py{cell.python}"] * bool(cell.python)
-    parts += [f"threads{cell.threads}"] * (cell.threads != str(DEFAULT_THREADS))
-    parts += [cell.precision] * (cell.precision != "default")
-    return "-".join(parts)
+    return "-".join(filter(None, parts))

@@ -1,4 +1,4 @@
-"""A runner of matrix.yaml: which cells it takes, and how it is reached."""
+"""An entry under ``runners:`` in matrix.yaml."""
 
 import shlex
 from typing import Annotated
@@ -19,12 +19,13 @@ from goldmatrix.matrix.values import (
     shaped,
 )
 
+_GITLAB_TIME = r"(?i)(\d+ ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) ?)+"
 _KEYS_OF = {
     ("slurm",): ("partition", "account", "gres", "time", "arguments"),
     ("gitlab",): ("tags", "scheduler_parameters", "id_token", "timeout", "variables"),
     ("slurm", "gitlab"): ("setup", "shards", "retries"),
 }
-# With one of these, a job could not be found again, or would not be one run of one cell.
+# With these sbatch options, goldmatrix would lose track of a job, or the job would not run exactly once.
 _OUR_OPTIONS = (
     "-a --array -J --job-name -o --output -e --error -D --chdir -W --wait --wrap --test-only --requeue"
 )
@@ -49,7 +50,7 @@ SlurmName = Annotated[str, shaped(r"\w[\w.,@+/-]*", "a name that Slurm takes"), 
 
 
 class Runner(Section):
-    """Each of gpu, cpu, torch and build narrows the cells that it takes."""
+    """A place where cells run. It takes the cells that match its gpu, cpu, torch and build."""
 
     via: Annotated[str, *choice("runner", "local", "slurm", "gitlab")] = "local"
     gpu: Words[GpuName] = ()
@@ -76,29 +77,23 @@ class Runner(Section):
     time: Annotated[
         str, shaped(r"(\d+-)?\d+(:\d+){0,2}", "a time limit, such as 30 (minutes) or 2:00:00"), TEXT_OR_NUMBER
     ] = ""
-    """Each job's limit, as sbatch reads it."""
+    """Each job's time limit, as sbatch reads it."""
     arguments: Many[Annotated[str, AfterValidator(_sbatch_arguments)]] = Field(default_factory=tuple)
-    """More for sbatch, such as --mem=16G."""
+    """More arguments for sbatch, such as --mem=16G."""
 
     tags: Words[Annotated[str, TEXT_OR_NUMBER]] = ()
     scheduler_parameters: str = ""
     """Jacamar's SCHEDULER_PARAMETERS. {gpu} stands for the cell's GPU."""
     id_token: Annotated[str, shaped(r"[A-Za-z_]\w*", "a variable's name, such as SITE_ID_TOKEN")] = ""
     """The ID token that the site's Jacamar wants. Default, with scheduler_parameters: CI_JOB_JWT."""
-    timeout: Annotated[
-        str,
-        shaped(
-            r"(?i)(\d+ ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) ?)+",
-            "a time, such as 2h 30m",
-        ),
-    ] = ""
-    """GitLab's limit for each job, which counts the time in a cluster's queue."""
+    timeout: Annotated[str, shaped(_GITLAB_TIME, "a time, such as 2h 30m")] = ""
+    """GitLab's time limit for each job. It includes the time in a cluster's queue."""
     variables: Variables = Field(default_factory=dict)
     """More variables for each job. {gpu} stands for the cell's GPU."""
 
     @property
     def is_installed(self) -> bool:
-        """Whether its stack is there already, so that it needs no venv and no image."""
+        """Whether the runner names an installed stack, and so needs no venv or image."""
         return bool(self.python or self.module)
 
     @model_validator(mode="after")

@@ -46,9 +46,9 @@ class Axes(Section):
     cuda: Words[Version] = ()
     """For a pip build this chooses the wheel. Default: the wheel on PyPI, if it serves the GPU."""
     cudnn: Words[Version] = ()
-    """Default: what the wheel pins."""
+    """cuDNN versions. Default: the one that the wheel pins."""
     nccl: Words[Version] = ()
-    """Default: what the wheel pins."""
+    """NCCL versions. Default: the one that the wheel pins."""
     precision: Words[Precision] = ()
     """strict is IEEE float32, tf32conv allows TF32 in cuDNN only, default is the release's own."""
     threads: Words[Threads] = Field((), description=f"CPU threads. Default: {DEFAULT_THREADS}.")
@@ -57,14 +57,14 @@ class Axes(Section):
 
 
 class Block(Axes):
-    """The product of its axes."""
+    """Gives a cell for each combination of its axes' values."""
 
     @property
     def builds(self) -> tuple[str, ...]:
         return self.build or tuple(axis for axis in ("source", "image") if getattr(self, axis)) or ("pip",)
 
     @model_validator(mode="after")
-    def _is_whole(self) -> "Block":
+    def _is_complete(self) -> "Block":
         if not self.gpu and not self.cpu:
             raise ValueError("this block names no hardware. Add 'gpu:' or 'cpu:'.")
         if not self.torch:
@@ -100,7 +100,7 @@ class WheelFacts(Section):
     cudnn: Version = ""
     nccl: Version = ""
     sm: Words[int] = ()
-    """The architectures that it was compiled for, such as 86."""
+    """The architectures that the wheel was compiled for, such as 86."""
     fixed: Words[Annotated[str, *choice("library", "cudnn", "nccl")]] = ()
     """The libraries that are built in, and can't be replaced."""
     pypi: bool = False
@@ -109,10 +109,10 @@ class WheelFacts(Section):
 
 class ReleaseFacts(Section):
     python: Words[Version] = ()
-    """The Pythons that it has wheels for, best first."""
+    """The Python versions that the release has wheels for, the preferred one first."""
     source_needs_cuda: Version = ""
     wheels: dict[Version, WheelFacts] = Field(default_factory=dict)
-    """By CUDA version."""
+    """The release's wheels, by CUDA version."""
 
 
 class AptRepository(Section):
@@ -137,16 +137,14 @@ class Source(Section):
     @model_validator(mode="after")
     def _holds_no_secret(self) -> "Source":
         if secrets := withheld(self.env):
-            raise ValueError(
-                f"{secrets[0]} looks like a secret, and the image's labels would show it. Remove it."
-            )
+            raise ValueError(f"{secrets[0]} looks like a secret, which the image would show. Remove it.")
         return self
 
 
 class Images(Section):
     registry: Registry = ""
     """Where images are pushed, and looked for before one is built."""
-    # Bookworm, since a newer C library refuses the executable stack that torch 1.12 to 2.3 asks for.
+    # Debian bookworm, because a newer C library refuses the executable stack that torch 1.12 to 2.3 asks for.
     base: Image = "python:{python}-slim-bookworm"
     """The base image of CPU cells. It needs python3 and pip."""
     gpu_base: Image = "python:{python}-slim-bookworm"
@@ -202,7 +200,7 @@ class MatrixFile(Facts):
     matrix: Annotated[Many[Block], Field(min_length=1)]
     exclude: Many[Exclusion] = Field(default_factory=tuple)
     sources: dict[SourceName, Source] = Field(default_factory=dict)
-    """What source builds are made from. The one named default serves blocks that name none."""
+    """What source builds are made from. A block that names no source uses the entry named default."""
     images: Images = Field(default_factory=Images)
     runners: dict[RunnerName, Runner] = Field(default_factory=dict)
     """Where cells run. A cell goes to the first one that matches it."""
@@ -214,9 +212,7 @@ class MatrixFile(Facts):
         for key in ("pythonpath", "mounts"):
             paths |= {("worker", key, index): name for index, name in enumerate(getattr(self.worker, key))}
         for name, source in self.sources.items():
-            paths |= {
-                ("sources", name, "patches", index): patch for index, patch in enumerate(source.patches)
-            }
+            paths |= {("sources", name, "patches", i): patch for i, patch in enumerate(source.patches)}
         keys = {("images", "apt", index, "key"): apt.key for index, apt in enumerate(self.images.apt)}
         return paths | {location: key for location, key in keys.items() if "://" not in key}
 

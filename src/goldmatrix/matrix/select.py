@@ -1,6 +1,5 @@
 """Chooses cells by their axes: for the command line's selectors, and for ``exclude``."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,8 @@ from goldmatrix.core.cell import AXES, DEFAULT_SOURCE, VERSION_AXES, Cell, versi
 from goldmatrix.core.errors import UsageError
 from goldmatrix.matrix.schema import Axes
 from goldmatrix.matrix.tables import Tables
+
+_HARDWARE = {"gpu", "cpu"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Selector:
 
     @classmethod
     def from_options(cls, options: Mapping[str, Sequence[str]], tables: Tables) -> "Selector":
-        """``options`` holds the values of ``--gpu`` and its like."""
+        """``options`` maps each axis to the values of its option, such as ``--gpu``."""
         given: dict[str, Any] = {axis: ",".join(values) for axis, values in options.items() if values}
         ids = tuple(part.strip().lower() for part in given.pop("cell").split(",")) if "cell" in given else ()
         try:
@@ -39,21 +40,16 @@ class Selector:
             raise UsageError(f"--gpu: {error}") from None
         return cls({**selector.axes, "cell": ids}) if ids else selector
 
-    @functools.cached_property
-    def _others(self) -> list[tuple[str, tuple[str, ...]]]:
-        return [(axis, values) for axis, values in self.axes.items() if axis not in ("gpu", "cpu")]
-
     def matches(self, cell: Cell) -> bool:
         gpus, cpus = self.axes.get("gpu", ()), self.axes.get("cpu", ())
         if (gpus or cpus) and cell.gpu not in gpus and cell.cpu not in cpus:
             return False
-        return all(_has(cell, axis, values) for axis, values in self._others)
+        return all(_has(cell, axis, values) for axis, values in self.axes.items() if axis not in _HARDWARE)
 
     def unmatched(self, cells: Sequence[Cell]) -> "Selector | None":
         """This selector, narrowed to its first value that selects none of ``cells``."""
-        hardware = {"gpu", "cpu"}
         narrowed = [
-            Selector({a: v for a, v in self.axes.items() if not {a, axis} <= hardware} | {axis: (value,)})
+            Selector({a: v for a, v in self.axes.items() if not {a, axis} <= _HARDWARE} | {axis: (value,)})
             for axis, values in self.axes.items()
             for value in values
         ]
@@ -64,7 +60,7 @@ class Selector:
 
 
 def _has(cell: Cell, axis: str, values: tuple[str, ...]) -> bool:
-    found = getattr(cell, "id" if axis == "cell" else axis) or DEFAULT_SOURCE * (
-        axis == cell.build == "source"
-    )
+    found = getattr(cell, "id" if axis == "cell" else axis)
+    if axis == "source" and cell.build == "source":
+        found = found or DEFAULT_SOURCE
     return any(version_matches(v, found) for v in values) if axis in VERSION_AXES else found in values

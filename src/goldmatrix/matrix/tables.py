@@ -13,7 +13,7 @@ from goldmatrix.matrix.values import Version
 
 
 class CudaImage(yamlfile.Section):
-    cuda: str = ""  # as its tag has it
+    cuda: str = ""  # the full version, as in the image's tag
     ubuntu: str
     python: str
     apt: yamlfile.Many[AptRepository] = ()
@@ -56,21 +56,20 @@ class Tables:
 
     def with_gpu(self, cell: Cell, key: str) -> Cell:
         gpu = self.gpus[key]
-        return replace(
-            cell, gpu=key, gpu_name=gpu.name or key, architecture="sm" + gpu.capability.replace(".", "")
-        )
+        architecture = "sm" + gpu.capability.replace(".", "")
+        return replace(cell, gpu=key, gpu_name=gpu.name or key, architecture=architecture)
 
     def release(self, torch: str) -> ReleaseFacts | None:
         return self._releases.get(release_of(torch))
 
 
 def first_cuda(capability: str) -> str:
-    """The first that compiles code which this GPU can run."""
+    """The first CUDA version that compiles code which a GPU of this capability can run."""
     return _built_in().first_cuda.get(f"{numbers(capability)[0]}.0", "")
 
 
 def compiled_capability(capability: str, cuda: str) -> str:
-    """Its own, unless this CUDA knows only an earlier member of its family."""
+    """The capability to compile for. It is lower than the GPU's if this CUDA is older than the GPU."""
     family = [c for c in _built_in().first_cuda if numbers(c)[0] == numbers(capability)[0]]
     if capability not in family:
         return capability
@@ -79,7 +78,7 @@ def compiled_capability(capability: str, cuda: str) -> str:
 
 
 def cuda_image(cuda: str) -> CudaImage:
-    """For a version that the table lacks, the row of the one before it is the best guess."""
+    """NVIDIA's image for this version. An unknown version gets the Ubuntu of the version before it."""
     rows = _built_in().cuda_images
     if listed := [version for version in rows if version_matches(cuda, version)]:
         cuda = listed[-1]

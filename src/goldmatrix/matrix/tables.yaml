@@ -18,7 +18,7 @@ gpus:
   b200: {capability: 10.0}
   rtx5090: {capability: 12.0}
 
-# The first CUDA toolkit that compiles for a capability. Later members of a family run an earlier one's code.
+# The first CUDA toolkit that compiles for a capability. A GPU also runs code for a lower minor capability.
 first_cuda: {7.0: 9.0, 7.5: 10.0, 8.0: 11.0, 8.6: 11.1, 8.9: 11.8, 9.0: 11.8, 10.0: 12.8, 12.0: 12.8}
 
 # NVIDIA's devel images, for source builds: the last patch release, an Ubuntu that it exists for, and its Python.

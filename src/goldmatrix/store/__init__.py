@@ -1,4 +1,4 @@
-"""Locks, packs, the stores that hold the packs, and the git history that pins them."""
+"""Locks, packs, the stores that hold the packs, and the git history of the locks."""
 
 from goldmatrix.store.archive import Archive, open_store
 from goldmatrix.store.base import FolderStore, LostError, Store

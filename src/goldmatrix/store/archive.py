@@ -1,17 +1,16 @@
-"""Tensors by digest: from the golden folder's own packs, then the cache, then the store."""
+"""Loads and publishes tensors. A pack is looked for in the golden folder, the cache, then the store."""
 
 import contextlib
 import functools
 import os
 import re
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from goldmatrix.core.errors import UnavailableError, UsageError
-from goldmatrix.core.files import replacing
+from goldmatrix.core.files import replacing, scratch_folder
 from goldmatrix.portable.tensors import Tensor
 from goldmatrix.store import packs
 from goldmatrix.store.base import SHARED, FolderStore, LostError, Store, file_name
@@ -41,20 +40,21 @@ class Archive:
     def __init__(self, golden: Path, store: Store | None, cache: Path) -> None:
         self._own, self._cache = FolderStore(golden / "packs"), FolderStore(cache)
         self._golden, self.store = golden, store or self._own
-        self.offline = ""  # set it to use only what is on this machine: why a pack can't be had
+        self.offline = ""  # if set, nothing is downloaded, and this is the error for a pack that is not here
         self.downloaded_bytes = 0
         self._found: dict[str, Path | UnavailableError] = {}
+        # Neighbouring cases share a pack, and reading it takes about three times as long as a small case.
         self._read = functools.lru_cache(maxsize=8)(packs.read)
 
     def prefetch(self, wanted: Iterable[Stored]) -> None:
-        """Download side by side. A failure is kept, and raised by ``load``."""
+        """Downloads packs in parallel. A failure is raised later, by ``load``."""
         names = list({stored.pack for stored in wanted} - self._found.keys())
         for name, (found, size) in zip(names, _in_parallel(self._find, names), strict=True):
             self._found[name] = found
             self.downloaded_bytes += size
 
     def file_of(self, stored: Stored) -> Path:
-        """Its pack, verified, on this machine."""
+        """The local file of the pack that holds these tensors. Its SHA-256 has been checked."""
         self.prefetch([stored])
         found = self._found[stored.pack]
         if isinstance(found, UnavailableError):
@@ -69,23 +69,22 @@ class Archive:
         return members[stored.digest]
 
     def publish(self, files: Mapping[str, Path]) -> dict[str, str]:
-        """Pack and upload files of tensors, given by digest. Returns the pack of each digest."""
+        """Packs and uploads files of tensors, given by digest. Returns the pack of each digest."""
 
         def send(members: dict[str, Path]) -> dict[str, str]:
-            with tempfile.TemporaryDirectory(prefix="goldmatrix-") as scratch:
-                name = packs.write(Path(scratch, "pack"), members)
-                self._upload(name, Path(scratch, "pack"), self._mark)
+            with scratch_folder() as scratch:
+                name = packs.write(scratch / "pack", members)
+                self._upload(name, scratch / "pack", self._mark)
             return dict.fromkeys(members, name)
 
         sent = _in_parallel(send, list(packs.group(files)))
         return {digest: name for placed in sent for digest, name in placed.items()}
 
     def adopt(self, files: Mapping[str, Path]) -> None:
-        """Upload whole packs, given by name. They came from elsewhere, so others may pin them too."""
-        _in_parallel(lambda name: self._upload(name, files[name], SHARED), list(files))
+        """Uploads finished packs, given by name. They came from elsewhere, so they are marked shared."""
+        list(_in_parallel(lambda name: self._upload(name, files[name], SHARED), list(files)))
 
     def marks(self, names: list[str]) -> dict[str, str]:
-        """Who recorded each of these packs of the store."""
         unmarked = self._mark if self._store_is_own else ""
         found = _in_parallel(self.store.mark_of, names)
         return {name: mark or unmarked for name, mark in zip(names, found, strict=True)}
@@ -104,31 +103,26 @@ class Archive:
 
     @property
     def _store_is_own(self) -> bool:
-        """Not if golden/packs is a link, since other projects may link to the same folder."""
+        """Whether the store is golden/packs. A link doesn't count: other projects may share its target."""
         own = self._golden.resolve() / "packs"
         return isinstance(self.store, FolderStore) and self.store.folder.resolve() == own
 
-    def audit(self, wanted: Mapping[str, Collection[str]]) -> Iterator[tuple[str, int | UnavailableError]]:
-        """For each pack, given with its digests: its size, or what went wrong. No cache is read."""
+    def verify(self, wanted: Mapping[str, Collection[str]]) -> Iterator[tuple[str, int | UnavailableError]]:
+        """Checks, without the cache, that each pack holds its digests. Yields its size, or the error."""
 
         def check(name: str) -> tuple[str, int | UnavailableError]:
             source = self._own if self._own.path(name).exists() else self.store
             try:
-                with (
-                    tempfile.TemporaryDirectory(prefix="goldmatrix-") as scratch,
-                    Path(scratch, name).open("w+b") as file,
-                ):
+                with scratch_folder() as scratch, (scratch / name).open("w+b") as file:
                     source.download(name, file)
                     if packs.name_of(file) != name:
                         raise _corrupt(source, name)
-                    packs.require(Path(scratch, name), wanted[name])
+                    packs.require(scratch / name, wanted[name])
                     return name, file.tell()
             except UnavailableError as error:
                 return name, error
 
-        names = list(wanted)
-        for start in range(0, len(names), 4 * _TRANSFERS):
-            yield from _in_parallel(check, names[start : start + 4 * _TRANSFERS])
+        return _in_parallel(check, list(wanted))
 
     def _find(self, name: str) -> tuple[Path | UnavailableError, int]:
         # A folder store is read in place, so the cache can't hide a pack that it has lost.
@@ -140,7 +134,7 @@ class Archive:
         try:
             if in_place:
                 with Path(os.devnull).open("wb") as nowhere:
-                    self.store.download(name, nowhere)  # says why, if it is missing or unreadable
+                    self.store.download(name, nowhere)  # raises if the pack is missing or unreadable
                 raise _corrupt(self.store, name)
             return self._download(name), self._cache.path(name).stat().st_size
         except UnavailableError as error:
@@ -166,11 +160,12 @@ def _corrupt(store: Store, name: str) -> LostError:
     )
 
 
-def _in_parallel(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-    if len(items) < 2:
-        return list(map(work, items))
+def _in_parallel(work: Callable[[Item], Result], items: list[Item]) -> Iterator[Result]:
+    if len(items) < 2:  # in the calling thread, Ctrl-C can stop a transfer at once
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(_TRANSFERS)
     try:
-        return list(pool.map(work, items))
+        yield from pool.map(work, items)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

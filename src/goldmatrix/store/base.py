@@ -1,4 +1,4 @@
-"""What a store of packs does, and the store that is a folder."""
+"""The interface of a store of packs, and its implementation for a folder."""
 
 import contextlib
 import datetime
@@ -11,21 +11,21 @@ from typing import BinaryIO, NamedTuple, Protocol
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.files import replacing, write_text
 
+# A pack's mark says which project recorded it, so that gc deletes no other project's packs.
+# It is "COMMIT:CLONE", from mark_for, or SHARED if several projects may use the pack.
+SHARED = "shared"
+
 
 def file_name(pack: str) -> str:
     return f"{pack}.safetensors"
 
 
-# A pack's mark says who recorded it: "COMMIT:CLONE", from mark_for. This one says that others may pin it.
-SHARED = "shared"
-
-
 def pack_named(file: str) -> str:
-    """Empty for any other file that shares the store."""
+    """The name of the pack in this file. Empty if the file is not a pack."""
     return file[:64] if re.fullmatch(r"[0-9a-f]{64}\.safetensors", file) else ""
 
 
-class Holding(NamedTuple):
+class ListedPack(NamedTuple):
     pack: str
     bytes: int
     uploaded: datetime.datetime
@@ -39,12 +39,12 @@ class Store(Protocol):
     def download(self, pack: str, into: BinaryIO) -> None: ...
 
     def upload(self, pack: str, file: Path, mark: str) -> None:
-        """A pack is named by its content, so doing this twice, or twice at once, is harmless."""
+        """A pack is named by its content, so repeated or concurrent uploads are harmless."""
 
     def mark_of(self, pack: str) -> str | None:
-        """None if the store lacks the pack. Empty if its last upload left no mark, or it can't be read."""
+        """None if the store lacks the pack. Empty if the pack has no mark that can be read."""
 
-    def holdings(self) -> list[Holding]: ...
+    def holdings(self) -> list[ListedPack]: ...
 
     def delete(self, pack: str) -> None: ...
 
@@ -81,7 +81,7 @@ class FolderStore:
         except FileNotFoundError:
             if not self.folder.is_dir():
                 raise UnavailableError(
-                    f"the store {self} has no folder here. Check --store, and that its disk is mounted"
+                    f"the store {self} doesn't exist. Check --store, and that its disk is mounted"
                 ) from None
             raise missing(self, pack) from None
         except OSError as error:
@@ -100,7 +100,7 @@ class FolderStore:
         if not os.path.lexists(self.path(pack)):
             return None
         with contextlib.suppress(OSError):
-            # A pack that is newer than its mark was written again, by something that leaves no mark.
+            # A pack that is newer than its mark was overwritten by another program.
             if self._mark_file(pack).stat().st_mtime >= self.path(pack).stat().st_mtime:
                 return self._mark_file(pack).read_text(errors="replace")
         return ""
@@ -108,11 +108,11 @@ class FolderStore:
     def _mark_file(self, pack: str) -> Path:
         return self.folder / f".{pack}.mark"
 
-    def holdings(self) -> list[Holding]:
+    def holdings(self) -> list[ListedPack]:
         self.check()
         found = {pack: path.stat() for path in self.folder.iterdir() if (pack := pack_named(path.name))}
         return [
-            Holding(pack, facts.st_size, datetime.datetime.fromtimestamp(facts.st_mtime, datetime.UTC))
+            ListedPack(pack, facts.st_size, datetime.datetime.fromtimestamp(facts.st_mtime, datetime.UTC))
             for pack, facts in found.items()
         ]
 

@@ -1,4 +1,4 @@
-"""Bundles: a golden folder with all of its packs, as a folder or as a tar file of one."""
+"""Reads and writes bundles. A bundle is a golden folder with all of its packs, or a tar file of one."""
 
 import contextlib
 import io
@@ -7,18 +7,17 @@ import os
 import re
 import shutil
 import tarfile
-import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from goldmatrix.core.errors import UsageError
-from goldmatrix.core.files import replacing
+from goldmatrix.core.files import replacing, scratch_folder
 
 FORMAT = 1
 SETTINGS = ("tolerances", "known-issues")
 _CONTENTS = "bundle.json"
-# Nothing else is ever unpacked, so no name can lead out of the folder.
+# Only these names are unpacked, so a tar file can't write outside the folder.
 _MEMBER = re.compile(
     r"(?:\./)?(?:\w[^/]*/)??"  # a user's own tar may have a folder on top
     r"(packs/[0-9a-f]{64}\.safetensors|\w[\w.-]{0,99}/\w[\w.+ -]{0,99}\.lock"
@@ -27,26 +26,28 @@ _MEMBER = re.compile(
 
 
 def write_bundle(path: Path, files: Mapping[str, Path]) -> None:
-    """Whole or not at all. ``files`` are given by their names in the bundle."""
+    """Writes the bundle completely or not at all. The keys of ``files`` are names inside the bundle."""
     contents = json.dumps({"goldmatrix_bundle": FORMAT, "files": sorted(files)}, indent=1).encode() + b"\n"
-    if not path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
-        return _write_folder(path, files, contents)
+    write = _write_tar if path.name.lower().endswith((".tar", ".tar.gz", ".tgz")) else _write_folder
+    write(path, files, contents)
+
+
+def _write_tar(path: Path, files: Mapping[str, Path], contents: bytes) -> None:
     if os.path.lexists(path) and not _is_exported(path):
         raise UsageError(f"{path} exists, and is not a bundle as export wrote it. Choose another name.")
     with (
         replacing(path) as file,
         tarfile.open(fileobj=file, mode="w:gz" if path.name.lower().endswith("gz") else "w") as archive,
     ):
-        # First, so that a copy that was cut short still says what it lacks.
+        # The list of contents comes first, so that a truncated copy can still tell what it lacks.
         archive.addfile(_header(_CONTENTS, len(contents)), io.BytesIO(contents))
         for name, source in sorted(files.items()):
             with source.open("rb") as content:
                 archive.addfile(_header(name, source.stat().st_size), content)
-    return None
 
 
 def _is_exported(path: Path) -> bool:
-    """Whether it is a bundle, to which nobody has added a file."""
+    """Whether the file is a bundle with nothing added, so that overwriting it loses nothing of the user's."""
     if path.is_symlink() or not path.is_file():
         return False
     try:
@@ -69,8 +70,8 @@ def _write_folder(path: Path, files: Mapping[str, Path], contents: bytes) -> Non
     if path.is_symlink() or (path.exists() and (not path.is_dir() or any(path.iterdir()))):
         raise UsageError(f"{path} exists. Name a new folder, or a file that ends in .tar.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-        partial = Path(scratch, "bundle")
+    with scratch_folder(path.parent, ".partial-") as scratch:
+        partial = scratch / "bundle"
         for name, source in files.items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, partial / name)
@@ -80,23 +81,23 @@ def _write_folder(path: Path, files: Mapping[str, Path], contents: bytes) -> Non
 
 @contextlib.contextmanager
 def opened_bundle(path: Path) -> Iterator[Path]:
-    """The bundle as a folder, with every file that it was made with."""
+    """Gives the bundle as a folder, after checking that no file is missing."""
     if path.is_dir():
         require_whole(path, path)
         yield path
         return
-    with tempfile.TemporaryDirectory(prefix="goldmatrix-") as scratch:
+    with scratch_folder() as scratch:
         try:
-            _unpack(path, Path(scratch))
+            _unpack(path, scratch)
         except (FileNotFoundError, PermissionError) as error:
             raise UsageError(f"{path}: can't be read: {error.strerror}.") from None
         except (tarfile.TarError, EOFError, zlib.error):
             raise UsageError(f"{path} is not a whole tar file. Copy it again.") from None
-        require_whole(Path(scratch), path)
+        require_whole(scratch, path)
         try:
-            yield Path(scratch)
+            yield scratch
         except UsageError as error:
-            raise UsageError(str(error).replace(scratch, str(path))) from None
+            raise UsageError(str(error).replace(str(scratch), str(path))) from None
 
 
 def _unpack(path: Path, folder: Path) -> None:
@@ -110,7 +111,7 @@ def _unpack(path: Path, folder: Path) -> None:
 
 
 def require_whole(folder: Path, given: Path) -> None:
-    """Any golden folder is a bundle too, though it has no list of contents."""
+    """Checks the folder against its list of contents. A plain golden folder has none, and passes."""
     if not (folder / _CONTENTS).exists():
         return
     try:

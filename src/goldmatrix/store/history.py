@@ -1,4 +1,4 @@
-"""The locks that a git repository holds in other commits than the one that is checked out."""
+"""Reads locks from git's history. A lock "pins" a pack if one of its lines names the pack."""
 
 import contextlib
 import datetime
@@ -26,7 +26,7 @@ def _packs_in(lock: bytes, name: str) -> set[str]:
 
 
 def mark_for(golden: Path) -> str:
-    """Names the repository by a commit, if it has one yet, and this clone by its place."""
+    """The mark for this project's packs: the repository's first commit, if any, and an id of this clone."""
     commit = ""
     with contextlib.suppress(UsageError, UnavailableError):
         commit = History(golden).first_commit()
@@ -48,7 +48,7 @@ class History:
         self._golden = folder.relative_to(self._top.resolve())
 
     def first_commit(self) -> str:
-        """Or in a shallow clone, the oldest that it has."""
+        """In a shallow clone, this is the oldest commit that was fetched."""
         return self._lines("rev-list", "--first-parent", "--max-parents=0", "HEAD")[0]
 
     def is_from_this_clone(self, mark: str) -> bool:
@@ -62,7 +62,7 @@ class History:
         return set(self._lines("rev-list", "--all", "--reflog"))
 
     def once_pinned_packs(self) -> set[str]:
-        """By a lock of any commit, however old."""
+        """The packs that a lock pins in any commit, however old."""
         changes = self._git(
             *("log", "--all", "--reflog", "--full-history", "--root", "-m", "--format=", "--unified=0"),
             *("--text", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--", "*.lock"),
@@ -73,16 +73,18 @@ class History:
         return self._lines("merge-base", self._commit(first), self._commit(second))[0]
 
     def copy_locks(self, revision: str, folder: Path) -> None:
-        """Fill ``folder`` with the golden folder's locks as they were then."""
+        """Copies the golden folder's locks, as they were at ``revision``, into ``folder``."""
         for blob, path in self._locks_of(self._commit(revision)):
             if path.parent.parent == self._golden and path.parent.name != "..":
                 (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
                 (folder / path.parent.name / path.name).write_bytes(self._git("cat-file", "blob", blob))
 
     def pinned_packs(self, since: datetime.datetime) -> set[str]:
-        """By any lock, in any folder: of a work tree, of a branch or tag, or that was replaced ``since``."""
+        """The packs that any lock pins in a work tree, a branch or a tag, or has pinned after ``since``."""
         if self._lines("rev-parse", "--is-shallow-repository") == ["true"]:
-            raise UsageError("this clone is shallow, so it hides pins. Run 'git fetch --unshallow' first.")
+            raise UsageError(
+                "this clone is shallow, so gc may miss locks. Run 'git fetch --unshallow' first."
+            )
         tips = {*self._lines("rev-list", "--no-walk", "--all"), *self._remote_tips()}
         blobs = {blob: f"{tip:.12}:{path}" for tip in tips for blob, path in self._locks_of(tip)}
         changes = self._git(
@@ -102,19 +104,19 @@ class History:
         return pinned
 
     def _remote_tips(self) -> Iterator[str]:
-        """A clone may follow one branch alone, or be out of date."""
+        """Asks each remote for its branches and tags, since a clone may be partial or out of date."""
         for remote in self._lines("remote"):
-            refs = dict(
-                line.split("\t")[::-1] for line in self._lines("ls-remote", "--heads", "--tags", remote)
-            )
+            listing = self._lines("ls-remote", "--heads", "--tags", remote)
+            refs = {ref: name for name, ref in (line.split("\t") for line in listing)}
             kinds = self._lines("cat-file", "--batch-check=%(objecttype)", given=refs.values())
             for (ref, name), kind in zip(refs.items(), kinds, strict=True):
                 if kind.endswith("missing"):
                     raise UsageError(
-                        f"this clone lacks {ref} of {remote}, which may pin packs. First run: "
+                        f"this clone lacks {ref} of {remote}, whose locks may need packs. First run: "
                         f"git fetch --tags {remote} '+refs/heads/*:refs/remotes/{remote}/*'"
                     )
-                yield from [name] * (kind == "commit")
+                if kind == "commit":
+                    yield name
 
     def _work_tree_locks(self) -> Iterator[Path]:
         for line in self._lines("worktree", "list", "--porcelain"):

@@ -1,7 +1,7 @@
-"""Locks: the text files in git that pin each case's golden or reference.
+"""Locks: the text files in git that name the tensors of each case's golden or reference.
 
-A lock is JSON Lines: a header, then a line for each case, sorted by id. Each line stands alone, between
-blank lines, so git merges two branches that changed neighbouring cases.
+A lock is JSON Lines: a header, then a line for each case, sorted by id. Blank lines separate them,
+so that git can merge two branches that changed neighbouring cases.
 """
 
 import json
@@ -46,7 +46,7 @@ class Provenance(_Line):
 
 
 class Accepted(_Line):
-    """Other bits that a stack gave, within the golden's tolerance."""
+    """The digest of another stack's outputs, which differ from the golden but are within its limits."""
 
     digest: Digest
     recorded: Provenance
@@ -66,7 +66,7 @@ class Entry(_Line):
         return self.model_copy(update={"tensors": move(self.tensors)})
 
     def joined(self, other: Self) -> Self:
-        """With what ``other``, which has the same tensors, knows beyond this one."""
+        """Adds the accepted digests or the envelopes of ``other``, which has the same tensors."""
         return self
 
 
@@ -78,7 +78,7 @@ class Golden(Entry):
         return digest == self.tensors.digest or any(digest == other.digest for other in self.accepted)
 
     def joined(self, other: Self) -> Self:
-        # Bits that were accepted under another reference must earn it again.
+        # Outputs that were accepted against another reference must be judged again.
         offered = other.accepted if other.reference == self.reference else ()
         stacks = [accepted.recorded.stack for accepted in self.accepted]
         more = [a for a in offered if not self.knows(a.digest) and a.recorded.stack not in stacks]
@@ -110,7 +110,7 @@ class Lock(Generic[Kind]):
 
     @property
     def target(self) -> str:
-        """Or ``reference``."""
+        """The target's name, or ``reference`` for a lock of references."""
         return self.path.parent.name
 
     @property
@@ -144,9 +144,8 @@ class Lock(Generic[Kind]):
                 entry = kind.model_validate_json(line)
             except ValidationError as error:
                 fault = error.errors()[0]
-                raise self._fault(
-                    number, f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip()
-                ) from None
+                field = ".".join(map(str, fault["loc"]))
+                raise self._fault(number, f"{field} {fault['msg']}".strip()) from None
             if entries.setdefault(entry.case, entry) != entry:
                 raise self._fault(number, f"a second line for {entry.case}", "Keep one of them")
         return entries
@@ -193,9 +192,8 @@ class Locks:
 
     def changed(self) -> list[Lock[Any]]:
         """References come first, so that no golden is ever saved without its reference."""
-        return [
-            self._read[name] for name in sorted(self._read, key=_references_first) if self._read[name].changed
-        ]
+        locks = (self._read[name] for name in sorted(self._read, key=_references_first))
+        return [lock for lock in locks if lock.changed]
 
 
 def _references_first(name: tuple[str, str]) -> tuple[bool, str, str]:
@@ -203,6 +201,6 @@ def _references_first(name: tuple[str, str]) -> tuple[bool, str, str]:
 
 
 def exclusive(folder: Path) -> FileLock:
-    """Hold this from reading the locks to saving them. The system frees it if the holder is killed."""
+    """A mutex to hold from reading the locks until saving them. It is freed if its process is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     return FileLock(folder / ".updating")

@@ -12,20 +12,17 @@ from goldmatrix.store.base import LostError
 
 FORMAT = "1"
 PACK_BYTES = 8 << 20
-# So that one case of a suite of tiny ones costs a small share of it, and a header is quick to read.
+# Without this limit, one tiny case would need a download of its whole suite.
 _MOST_MEMBERS = 250
 
 
 def name_of(file: BinaryIO) -> str:
     file.seek(0)
-    sha = hashlib.sha256()
-    while chunk := file.read(1 << 20):
-        sha.update(chunk)
-    return sha.hexdigest()
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]  # BinaryIO lacks readinto
 
 
 def group(files: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
-    """Share out files of tensors, by digest, over packs. One larger than a pack gets its own."""
+    """Divides files of tensors into groups of one pack each. A file that is too large gets its own."""
     members: dict[str, Path] = {}
     size = 0
     for digest, path in files.items():
@@ -40,7 +37,7 @@ def group(files: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
 
 
 def read_loose(path: Path, digest: str) -> dict[str, Tensor]:
-    """One set of tensors from a run's folder, which must still have its digest."""
+    """Reads a file of tensors from a run's folder, and checks its digest."""
     try:
         found, _ = tensors.read(path)
     except (OSError, ValueError) as error:
@@ -76,7 +73,7 @@ def read(path: Path) -> dict[str, dict[str, Tensor]]:
 
 
 def require(path: Path, digests: Collection[str]) -> None:
-    """The pack must hold tensors that really have each of these digests."""
+    """Checks that the pack holds each digest, by hashing its tensors again."""
     members = read(path)
     for digest in digests:
         if tensors.digest(members.get(digest, {})) != digest:

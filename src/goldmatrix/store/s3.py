@@ -1,4 +1,4 @@
-"""The store that is a bucket on any S3-compatible server, set up by the usual AWS_* settings."""
+"""A store in a bucket of any S3-compatible server. The usual AWS_* settings configure it."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from goldmatrix.core.errors import UnavailableError, UsageError
-from goldmatrix.store.base import Holding, file_name, missing, pack_named
+from goldmatrix.store.base import ListedPack, file_name, missing, pack_named
 
 if TYPE_CHECKING:
     from botocore.exceptions import ClientError
@@ -20,7 +20,7 @@ _MARK = "goldmatrix-mark"
 
 
 class S3Store:
-    """boto3 is loaded by the first transfer, so a run in which every digest is known never needs it."""
+    """boto3 takes about 0.2 s to import, so it is imported only when a request is made."""
 
     def __init__(self, url: str) -> None:
         self._bucket, _, prefix = url.partition("://")[2].partition("/")
@@ -39,6 +39,9 @@ class S3Store:
     def __str__(self) -> str:
         return f"s3://{self._bucket}/{self._prefix}".rstrip("/")
 
+    def _key(self, pack: str) -> str:
+        return self._prefix + file_name(pack)
+
     def check(self) -> None:
         with self._explained("list", ""):
             self._client().list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
@@ -49,9 +52,7 @@ class S3Store:
         with self._explained("read", pack):
             # botocore retries a request, but not a body that breaks off.
             for attempts_left in reversed(range(_BODY_ATTEMPTS)):
-                body = self._client().get_object(Bucket=self._bucket, Key=self._prefix + file_name(pack))[
-                    "Body"
-                ]
+                body = self._client().get_object(Bucket=self._bucket, Key=self._key(pack))["Body"]
                 into.seek(0)
                 into.truncate()
                 try:
@@ -66,7 +67,7 @@ class S3Store:
 
         config = TransferConfig(multipart_threshold=64 << 20, multipart_chunksize=64 << 20, use_threads=False)
         with self._explained("write", pack), file.open("rb") as source:
-            key, extra = self._prefix + file_name(pack), {"Metadata": {_MARK: mark}}
+            key, extra = self._key(pack), {"Metadata": {_MARK: mark}}
             self._client().upload_fileobj(source, self._bucket, key, ExtraArgs=extra, Config=config)
 
     def mark_of(self, pack: str) -> str | None:
@@ -74,22 +75,22 @@ class S3Store:
 
         with self._explained("reach", pack):
             try:
-                found = self._client().head_object(Bucket=self._bucket, Key=self._prefix + file_name(pack))
+                found = self._client().head_object(Bucket=self._bucket, Key=self._key(pack))
             except ClientError as error:
                 status = error.response["ResponseMetadata"]["HTTPStatusCode"]
                 if status == 404:
                     return None
-                if status in (400, 401, 403):  # a missing pack too, without s3:ListBucket
+                if status in (400, 401, 403):  # without s3:ListBucket, a missing pack looks like this
                     return ""
                 raise
         return {name.lower(): value for name, value in found["Metadata"].items()}.get(_MARK, "")
 
-    def holdings(self) -> list[Holding]:
+    def holdings(self) -> list[ListedPack]:
         with self._explained("list", ""):
-            # A prefix below this one is another store.
+            # The delimiter leaves out deeper prefixes, which are other stores.
             pages = self._client().get_paginator("list_objects_v2")
             return [
-                Holding(pack, item["Size"], item["LastModified"])
+                ListedPack(pack, item["Size"], item["LastModified"])
                 for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix, Delimiter="/")
                 for item in page.get("Contents", [])
                 if (pack := pack_named(item["Key"].removeprefix(self._prefix)))
@@ -98,7 +99,7 @@ class S3Store:
     def delete(self, pack: str) -> None:
         # One at a time, since older servers refuse the checksum of a request for several.
         with self._explained("delete from", pack):
-            self._client().delete_object(Bucket=self._bucket, Key=self._prefix + file_name(pack))
+            self._client().delete_object(Bucket=self._bucket, Key=self._key(pack))
 
     def _client(self) -> "S3Client":
         import boto3
@@ -129,7 +130,7 @@ class S3Store:
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, ReadTimeoutError
 
-        if self._down:  # waiting again for every pack would take hours
+        if self._down:  # waiting for a timeout again for every pack would take hours
             raise self._down
         try:
             yield
@@ -148,16 +149,13 @@ class S3Store:
         if code in ("NoSuchKey", "404"):
             return missing(self, pack)
         if code == "NoSuchBucket":
-            return UnavailableError(
-                f"the bucket of the store {self} doesn't exist. Check its name, or make it"
-            )
+            return UnavailableError(f"the bucket of {self} doesn't exist. Check its name, or create it")
         if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") not in (401, 403):
             return UnavailableError(f"can't {verb} the store {self}: the server answered {code}")
         who = "without credentials" if self._anonymous else "with these credentials"
-        hint = " (a missing pack looks the same without s3:ListBucket)" * (
-            verb == "read" and code == "AccessDenied"
-        )
+        if verb == "read" and code == "AccessDenied":
+            code += " (a missing pack looks the same without s3:ListBucket)"
         return UnavailableError(
-            f"the store {self} denies access to {verb} {who}: {code}{hint}. "
+            f"the store {self} denies access to {verb} {who}: {code}. "
             "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
         )

@@ -246,7 +246,7 @@ MANY = ", ".join(f"2.{n}" for n in range(400))
         (BLOCK + 'images: {base: "a\\nRUN evil"}\n', "is not the name of an image"),
         (BLOCK + "worker: {requirements: --index-url=x}\n", "is not a requirement"),
         (BLOCK + "---\n" + BLOCK, ":5: a second YAML document"),
-        ("matrix:\n  - {gpu: a100, torch: 2.99}\n", ":2: torch 2.99, which the tables lack, needs its CUDA"),
+        ("matrix:\n  - {gpu: a100, torch: 2.99}\n", ":2: torch 2.99, which goldmatrix doesn't know, needs"),
         (
             "matrix:\n  - {cpu: avx2, torch: 2.13.0, cuda: 12.6}\n",
             ":2: cuda, cudnn and nccl mean nothing on a CPU",
