@@ -6,7 +6,7 @@
 If your site has hooks already, call validate(self) from its post_sanitycheck_hook.
 
 GOLDMATRIX_COMMAND   the command, if it is not the goldmatrix on PATH
-GOLDMATRIX_OPTIONS   more for goldmatrix validate, such as --gpu a100 --golden /sw/goldens
+GOLDMATRIX_OPTIONS   more options for goldmatrix validate, such as --gpu a100 --golden /sw/goldens
 """
 
 import contextlib
@@ -27,7 +27,7 @@ OPTIONS = shlex.split(os.environ.get("GOLDMATRIX_OPTIONS", ""))
 
 
 def pre_fetch_hook(self: Any, *args: Any, **kwargs: Any) -> None:
-    """Says so before the build, not hours later."""
+    """Reports a missing goldmatrix before the build, not hours later."""
     if installs_torch(self):
         _command()
 
@@ -58,18 +58,15 @@ def validate(easyblock: Any) -> None:
     output = done.stdout.decode(errors="replace")
     easyblock.log.info("%s\n%s", " ".join(command), output)
     if done.returncode:
-        what = (
-            "gives wrong numbers"
-            if done.returncode == 1 and "\nFAILED: " in output
-            else "could not be judged"
-        )
+        is_wrong = done.returncode == 1 and "\nFAILED: " in output
+        what = "gives wrong numbers" if is_wrong else "could not be judged"
         raise EasyBuildError("goldmatrix: this PyTorch %s. See %s\n%s", what, out, output[-6000:])
     verdict = Path(easyblock.installdir, "easybuild", "goldmatrix.md")
     if is_installing:
         with contextlib.suppress(OSError):  # under --module-only, the installation may be read-only
             verdict.parent.mkdir(exist_ok=True)
             shutil.copyfile(str(out / "report.md"), str(verdict))
-            print_msg("goldmatrix: passed. Its verdict is %s", verdict, log=easyblock.log)
+            print_msg("goldmatrix: passed. The report is in %s", verdict, log=easyblock.log)
             return
     print_msg("%s", (out / "report.md").read_text(encoding="utf-8"), log=easyblock.log)
 

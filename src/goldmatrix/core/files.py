@@ -28,12 +28,10 @@ def cache_folder() -> Path:
 
 
 def within(root: Path, name: str) -> Path:
-    """Expands a path from the user's settings, which may start with ~ or be relative to ``root``."""
     return Path(os.path.normpath(root / Path(name).expanduser()))
 
 
 def is_below(path: Path, folders: Iterable[Path]) -> bool:
-    """Whether ``path`` is inside one of the folders, either as written or with links resolved."""
     return any(
         path.is_relative_to(f.absolute()) or path.resolve().is_relative_to(f.resolve()) for f in folders
     )

@@ -39,9 +39,7 @@ def _fold(key: str) -> str:
 class Section(BaseModel):
     """A mapping with fixed keys, in any letter case. A key without a value is a mistake."""
 
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -94,9 +92,7 @@ def one_of(what: str, *choices: str) -> AfterValidator:
 def format_up_to(newest: int) -> AfterValidator:
     def check(number: int) -> int:
         if not 1 <= number <= newest:
-            raise ValueError(
-                f"this goldmatrix reads formats 1 to {newest}, not {number}. Upgrade goldmatrix."
-            )
+            raise ValueError(f"this goldmatrix reads formats 1 to {newest}, not {number}. Upgrade it.")
         return number
 
     return AfterValidator(check)
@@ -163,8 +159,6 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Reader:
-    """Turns YAML into lists, dicts and text, and notes the line of each value."""
-
     def __init__(self, path: Path) -> None:
         self.lines: dict[Location, int] = {}
         self._path, self._values = path, 0

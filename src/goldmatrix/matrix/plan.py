@@ -29,8 +29,6 @@ class Plan:
 
 
 class Matrix:
-    """A matrix.yaml that has been read and checked."""
-
     def __init__(self, path: Path) -> None:
         self.document = yamlfile.load(path, MatrixFile)
         self.settings = self.document.model
@@ -175,7 +173,6 @@ def require_matrix(matrix: Matrix | None) -> Matrix:
 
 
 def _axes(block: Block, gpus: Sequence[str]) -> list[dict[str, Sequence[str]]]:
-    """The values of each axis: first for the block's GPU cells, then for its CPU cells."""
     software: dict[str, Sequence[str]] = {
         "torch": block.torch,
         "python": block.python or [""],

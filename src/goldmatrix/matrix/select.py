@@ -27,7 +27,6 @@ class Selector:
 
     @classmethod
     def from_options(cls, options: Mapping[str, Sequence[str]], tables: Tables) -> "Selector":
-        """``options`` maps each axis to the values of its option, such as ``--gpu``."""
         given: dict[str, Any] = {axis: ",".join(values) for axis, values in options.items() if values}
         ids = tuple(part.strip().lower() for part in given.pop("cell").split(",")) if "cell" in given else ()
         try:

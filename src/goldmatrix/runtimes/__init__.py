@@ -1,4 +1,4 @@
-"""What a cell runs in: a container, a venv, or an installed interpreter."""
+"""A runtime is what a cell's worker runs in: a container, a venv, or an installed interpreter."""
 
 from goldmatrix.runtimes.base import Launch, Poll, Runtime, Say, last_lines, short_digest
 from goldmatrix.runtimes.engines.apptainer import Apptainer, is_sif

@@ -1,4 +1,4 @@
-"""What every runtime does: start the worker, watch it, and leave nothing of it behind."""
+"""The interface of a runtime, which starts, watches and stops a worker, and the helpers that all share."""
 
 import contextlib
 import hashlib
@@ -19,17 +19,17 @@ from goldmatrix.portable.secrets import PASSED_NAMES, Mask, encodable
 from goldmatrix.vendors import ContainerAccess, Gpu
 
 Say = Callable[[str], None]
-"""Tells the user what is taking the time."""
+"""Shows the user a line of progress."""
 
 Poll = Callable[[], int | None]
-"""The worker's exit code, or None while it runs. A signal is negative."""
+"""Returns the worker's exit code, or None while it runs. The code is -N if signal N killed it."""
 
 STOP_GRACE_SECONDS = 2
 _LOG_END_SECONDS = 5
 
 
 class MaskedLog:
-    """A pipe for a program's output. It adds to the file at ``path``, which never holds a secret."""
+    """A pipe for a program's output, which is appended to ``path`` with its secrets masked."""
 
     def __init__(self, path: Path, mask: Mask) -> None:
         self.path, self._mask = path, mask
@@ -40,7 +40,7 @@ class MaskedLog:
         self._thread.start()
 
     def close(self) -> None:
-        """Completes the file, once the program has ended."""
+        """Waits for the rest of the output. Call it after the program has ended."""
         self.pipe.close()
         self._thread.join(_LOG_END_SECONDS)  # a child that left its process group may hold the pipe for ever
 
@@ -49,7 +49,7 @@ class MaskedLog:
             with contextlib.suppress(OSError):  # a full disk must not leave the program waiting to print
                 file.write(self._mask(lines.decode(errors="backslashreplace")).encode())
 
-        # Only whole lines are masked, since a secret may come in pieces. A progress bar ends its own in \r.
+        # Whole lines are masked, since a secret may arrive in pieces. A progress bar ends its lines in \r.
         unfinished = bytearray()
         with file, os.fdopen(source, "rb", buffering=0) as output:
             while piece := output.read(1 << 16):
@@ -62,6 +62,8 @@ class MaskedLog:
 
 @dataclass(frozen=True)
 class Launch:
+    """One start of a stack's Python, and what that process may use."""
+
     arguments: Sequence[str]  # for the stack's Python
     workdir: Path
     log: Path
@@ -70,13 +72,9 @@ class Launch:
     writable: Sequence[Path] = ()
     readable: Sequence[Path] = ()
     network: bool = False
-    passed: Sequence[str] = ()  # the names of the caller's variables that it gets, with their values masked
+    passed: Sequence[str] = ()  # the caller's variables that it gets; the log masks their values
 
-    @property
-    def variables(self) -> dict[str, str]:
-        return self.variables_from(os.environ)
-
-    def variables_from(self, caller: Mapping[str, str]) -> dict[str, str]:
+    def variables(self, caller: Mapping[str, str] = os.environ) -> dict[str, str]:
         variables = {name: caller[name] for name in self.passed if name in caller} | dict(self.environment)
         if self.passed:
             variables[PASSED_NAMES] = ",".join(self.passed)
@@ -89,14 +87,13 @@ class Launch:
         return self.gpus[0].vendor.container_access([gpu.uuid for gpu in self.gpus]) if self.gpus else None
 
     def open_log(self, caller: Mapping[str, str] = os.environ) -> AbstractContextManager[MaskedLog]:
-        return contextlib.closing(MaskedLog(self.log, Mask({**caller, **self.variables_from(caller)})))
+        return contextlib.closing(MaskedLog(self.log, Mask({**caller, **self.variables(caller)})))
 
     @property
     def mounts(self) -> dict[Path, bool]:
-        """Whether each is read-only. A folder comes before those inside it."""
-        return dict(
-            sorted((dict.fromkeys(self.readable, True) | dict.fromkeys(self.writable, False)).items())
-        )
+        """Maps each path to whether it is read-only. A folder comes before those inside it."""
+        read_only = dict.fromkeys(self.readable, True) | dict.fromkeys(self.writable, False)
+        return dict(sorted(read_only.items()))
 
 
 class Runtime(Protocol):
@@ -112,11 +109,13 @@ class Runtime(Protocol):
 
 
 def short_digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    """A digest of bytes, or of any value that JSON can hold. Image names depend on it."""
+    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
-def alone(lock: Path, what: str, say: Say) -> AbstractContextManager[object]:
-    """Of two jobs that need the same thing, one makes it and the other finds it made."""
+def locked(lock: Path, what: str, say: Say) -> AbstractContextManager[object]:
+    """Takes a file lock, so that two jobs don't both build or download the same thing."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
         return FileLock(lock).acquire(timeout=0)
@@ -126,7 +125,7 @@ def alone(lock: Path, what: str, say: Say) -> AbstractContextManager[object]:
 
 
 def last_lines(log: Path, count: int = 8) -> str:
-    """The end of the last command's output, and the log's path, to follow a sentence."""
+    """The end of the last command's output and the log's path, to append to an error message."""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 8192))
         output = re.split(r"(?m)^\$ .*", file.read().decode(errors="replace"))[-1]

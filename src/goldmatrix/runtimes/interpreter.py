@@ -11,7 +11,7 @@ from pathlib import Path
 from goldmatrix.portable.secrets import encodable, withheld, without_secrets
 from goldmatrix.runtimes.base import Launch, Poll
 from goldmatrix.runtimes.modules import Modules
-from goldmatrix.runtimes.process import environment, process_group
+from goldmatrix.runtimes.process import isolated_environment, process_group
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Interpreter:
 
     @classmethod
     def find(cls, given: str, modules: Modules | None = None) -> "Interpreter | None":
-        """``given`` is a path, a command on PATH, or the folder of an environment. Empty is PATH's first."""
+        """``given`` is a path, a command or an environment's folder. If it is empty, PATH is searched."""
         path, search = Path(given).expanduser(), modules.variables.get("PATH") if modules else None
         if given:
             found = shutil.which(given, path=search) or shutil.which(path.absolute())
@@ -32,7 +32,7 @@ class Interpreter:
             folders = (search or os.environ.get("PATH", "")).split(os.pathsep)
             candidates = (shutil.which(name, path=f) for f in folders if f for name in ("python3", "python"))
             found = next(filter(None, candidates), None)
-        # Not resolved: a venv's python is a link, and only its own path finds the venv.
+        # Links are not resolved, because a venv's python finds its venv by the link's own path.
         return cls(Path(found).absolute(), modules=modules) if found else None
 
     @property
@@ -41,8 +41,9 @@ class Interpreter:
 
     @contextlib.contextmanager
     def start(self, launch: Launch) -> Iterator[Poll]:
-        inherited = self.modules.variables if self.modules else environment(isolated=self.isolated)
-        variables = without_secrets(inherited) | launch.variables_from(inherited)
+        own = isolated_environment() if self.isolated else dict(os.environ)
+        inherited = self.modules.variables if self.modules else own
+        variables = without_secrets(inherited) | launch.variables(inherited)
         command = [str(self.python), *launch.arguments]
         with launch.open_log(inherited) as log:
             if names := withheld(inherited, variables):

@@ -1,4 +1,4 @@
-"""Gets a cell's packages with pip, which keeps the user's own indexes, proxies and certificates."""
+"""Gets a cell's packages with pip, so that the user's own indexes, proxies and certificates apply."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ _NO_SUCH_TORCH = re.compile(
 
 @dataclass(frozen=True)
 class Index:
-    """Where wheels come from. What is empty is left to pip's own settings."""
+    """Where wheels come from. An empty field leaves the choice to pip's own settings."""
 
     url: str = ""
     torch: str = ""  # a mirror of PyTorch's
@@ -34,9 +34,8 @@ class Index:
     @property
     def ingredients(self) -> Mapping[str, str]:
         if self.folder:
-            return {
-                "wheels": short_digest([(p.name, _contents(p)) for p in sorted(self.folder.glob("*.whl"))])
-            }
+            wheels = sorted(self.folder.glob("*.whl"))
+            return {"wheels": short_digest([(wheel.name, _archive_digest(wheel)) for wheel in wheels])}
         urls = {"index": self.url, "torch_index": self.torch}
         return {key: without_logins(url).replace("***@", "") for key, url in urls.items() if url}
 
@@ -44,17 +43,16 @@ class Index:
         """``pip`` is a command that installs or downloads."""
         options = ["--no-input", "--progress-bar", "off"]
         if self.folder:
-            # pip's own settings could name more folders, and their wheels are no part of the image's tag.
+            # pip's own settings could name more folders, whose wheels the image's tag would not cover.
             options += ["--isolated", "--no-index", "--find-links", str(self.folder)]
             return run_logged([*pip, *options], log, PIP_CONFIG_FILE=os.devnull)
-        return run_logged([*pip, *options, *["--index-url", self.url] * bool(self.url)], log)
+        if self.url:
+            options += ["--index-url", self.url]
+        return run_logged([*pip, *options], log)
 
     def require(self, pip: Sequence[str], what: str, log: Path) -> None:
         if not self.run(pip, log).worked:
             raise UnavailableError(f"pip can't get {what}:{last_lines(log)}")
-
-    def get_pip(self, python: str, folder: Path, log: Path) -> None:
-        self.require([*pip_download(folder, python), "pip"], f"pip for Python {python}", log)
 
 
 @dataclass(frozen=True)
@@ -123,6 +121,7 @@ def pip_download(folder: Path, python: str) -> list[str]:
 
 
 def describe_requirements(requirements: Sequence[str]) -> list[str]:
+    """The requirements as they go into a digest or an image's label, without secrets."""
     return sorted(map(_describe, requirements))
 
 
@@ -134,17 +133,17 @@ def _describe(requirement: str) -> str:
     # A file on this machine can be built again under the same name.
     local = re.search(r"file://[^/]*([^\s#]+)|^([^\s\[;@]+\.(?:whl|zip|tar\.gz))", requirement)
     if local and (path := Path(local[2] or unquote(local[1]))).is_file():
-        text += f" {_contents(path)[:12]}"
+        text += f" {_archive_digest(path)[:12]}"
     return text
 
 
 def numpy_for(wheel: Wheel) -> str:
-    """Releases from before NumPy 2 can't use it."""
+    """Releases of torch before 2.3.1 don't work with NumPy 2."""
     return "numpy<2" if numbers(wheel.torch) < (2, 3, 1) else "numpy"
 
 
-def _contents(wheel: Path) -> str:
-    """A zip or gzip file ends in the checksums of its contents, so its end stands for all of it."""
+def _archive_digest(wheel: Path) -> str:
+    """Hashes only the last 4 MiB: a zip or gzip file ends in the checksums of all its contents."""
     with wheel.open("rb") as file:
         file.seek(max(0, wheel.stat().st_size - (4 << 20)))
         return hashlib.sha256(file.read()).hexdigest()

@@ -1,4 +1,4 @@
-"""Runs other programs: with no prompt, no secret in their log, and no child left behind."""
+"""Runs other programs without prompts, keeps logins out of their logs, and stops their children."""
 
 import contextlib
 import os
@@ -20,13 +20,12 @@ class Ran(NamedTuple):
 
 
 def usable_cores() -> int:
-    """Those that the user or the scheduler left to this process."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def environment(*, isolated: bool) -> dict[str, str]:
-    """This process's variables, and if ``isolated``, none that would make a venv another stack."""
-    dropped = ("PYTHONPATH", "PYTHONHOME", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") if isolated else ()
+def isolated_environment() -> dict[str, str]:
+    """This process's variables, except those that would change a stack's packages or precision."""
+    dropped = ("PYTHONPATH", "PYTHONHOME", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
     return {name: value for name, value in os.environ.items() if name not in dropped}
 
 
@@ -34,7 +33,7 @@ def environment(*, isolated: bool) -> dict[str, str]:
 def process_group(
     command: Sequence[str], *, forwards_signals: bool = False, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """A process that Ctrl-C doesn't reach, and that ends with all its children when the block does."""
+    """Starts a process that Ctrl-C doesn't reach. Leaving the context stops it and all its children."""
     options = {"stderr": subprocess.STDOUT, **options}
     try:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
@@ -44,7 +43,7 @@ def process_group(
         yield process
     finally:
         with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-            if forwards_signals:  # its helpers would die first, and cut short the log of where a case hung
+            if forwards_signals:  # killing its helpers too would cut off the traceback of a hung case
                 process.terminate()
             else:
                 os.killpg(process.pid, signal.SIGTERM)
@@ -58,7 +57,7 @@ def run_logged(command: Sequence[str], log: Path, **variables: str) -> Ran:
     lines = []
     with (
         log.open("a", encoding="utf-8", buffering=1) as file,
-        process_group(command, env=environment(isolated=True) | variables, stdout=subprocess.PIPE) as process,
+        process_group(command, env=isolated_environment() | variables, stdout=subprocess.PIPE) as process,
     ):
         file.write(f"$ {without_logins(shlex.join(command))}\n")
         assert process.stdout is not None
@@ -70,14 +69,12 @@ def run_logged(command: Sequence[str], log: Path, **variables: str) -> Ran:
 
 
 def ask(command: Sequence[str], seconds: float | None = None, **options: Any) -> Ran:
-    """The output is the answer, free of warnings, or else the complaint."""
+    """Runs a command. The result's output is its stdout if it worked, and the end of its stderr if not."""
     with process_group(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as process:
         try:
-            answer, complaint = (
-                part.decode(errors="replace") for part in process.communicate(timeout=seconds)
-            )
+            stdout, stderr = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             return Ran(False, f"no answer in {seconds:g} s")
     if process.returncode:
-        return Ran(False, without_logins(" ".join(complaint.split())[-600:]))
-    return Ran(True, answer)
+        return Ran(False, without_logins(" ".join(stderr.decode(errors="replace").split())[-600:]))
+    return Ran(True, stdout.decode(errors="replace"))

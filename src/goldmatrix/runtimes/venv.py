@@ -1,4 +1,4 @@
-"""A venv for each pip stack, made once and kept in the cache."""
+"""Makes a venv for each pip stack, and keeps it in the cache."""
 
 import os
 import platform
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from goldmatrix.core.cell import Wheel, version_matches
 from goldmatrix.core.errors import UnavailableError
-from goldmatrix.runtimes.base import Say, alone, last_lines, short_digest
+from goldmatrix.runtimes.base import Say, last_lines, locked, short_digest
 from goldmatrix.runtimes.interpreter import Interpreter
 from goldmatrix.runtimes.packages import Packages
 from goldmatrix.runtimes.process import run_logged
@@ -17,17 +17,14 @@ from goldmatrix.runtimes.process import run_logged
 
 def prepare_venv(packages: Packages, cache: Path, log: Path, say: Say) -> Interpreter:
     python, version = find_python(packages.wheel)
-    folder = (
-        cache
-        / "venvs"
-        / f"{packages.title}-{short_digest([packages.ingredients, version, platform.machine()])}"
-    )
+    digest = short_digest([packages.ingredients, version, platform.machine()])
+    folder = cache / "venvs" / f"{packages.title}-{digest}"
     interpreter, ready = folder / "bin" / "python", folder / "ready"
     if not (ready.exists() and interpreter.exists()):
         say(f"making a venv with {packages.wheel}, which later runs reuse")
-        with alone(Path(f"{folder}.lock"), "this venv", say):
+        with locked(Path(f"{folder}.lock"), "this venv", say):
             if not (ready.exists() and interpreter.exists()):  # another run may have made it meanwhile
-                if not run_logged([python, "-m", "venv", "--clear", str(folder)], log)[0]:
+                if not run_logged([python, "-m", "venv", "--clear", str(folder)], log).worked:
                     raise UnavailableError(f"{python} can't make a venv:{last_lines(log)}")
                 pip = [str(interpreter), "-m", "pip", "install"]
                 packages.fetch(pip, platform.system(), platform.machine(), log)
@@ -43,11 +40,9 @@ def find_python(wheel: Wheel) -> tuple[str, str]:
     pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
     for wanted in wheel.pythons:
         command = "python" + ".".join(wanted.split(".")[:2])
-        for path in [shutil.which(command), *sorted(pyenv.glob(f"versions/*/bin/{command}"))]:
+        for path in filter(None, [shutil.which(command), *sorted(pyenv.glob(f"versions/*/bin/{command}"))]):
             # Run it, since a version manager's shim is on PATH whether or not it works.
-            answer = (
-                subprocess.run([path, "--version"], capture_output=True, text=True).stdout if path else ""
-            )
+            answer = subprocess.run([str(path), "--version"], capture_output=True, text=True).stdout
             if version_matches(wanted, version := answer.removeprefix("Python ").strip()):
                 return str(path), version
     raise UnavailableError(

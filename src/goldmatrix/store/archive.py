@@ -126,13 +126,13 @@ class Archive:
 
     def _find(self, name: str) -> tuple[Path | UnavailableError, int]:
         # A folder store is read in place, so the cache can't hide a pack that it has lost.
-        in_place = isinstance(self.store, FolderStore)
-        for folder in (self._own, self.store if isinstance(self.store, FolderStore) else self._cache):
+        local = self.store if isinstance(self.store, FolderStore) else self._cache
+        for folder in (self._own, local):
             with contextlib.suppress(OSError), folder.path(name).open("rb") as file:
                 if packs.name_of(file) == name:
                     return folder.path(name), 0
         try:
-            if in_place:
+            if local is self.store:
                 with Path(os.devnull).open("wb") as nowhere:
                     self.store.download(name, nowhere)  # raises if the pack is missing or unreadable
                 raise _corrupt(self.store, name)

@@ -81,7 +81,6 @@ def _write_folder(path: Path, files: Mapping[str, Path], contents: bytes) -> Non
 
 @contextlib.contextmanager
 def opened_bundle(path: Path) -> Iterator[Path]:
-    """Gives the bundle as a folder, after checking that no file is missing."""
     if path.is_dir():
         require_whole(path, path)
         yield path

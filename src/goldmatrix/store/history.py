@@ -17,7 +17,7 @@ from goldmatrix.portable.secrets import without_logins
 
 def _packs_in(lock: bytes, name: str) -> set[str]:
     """Finds every SHA-256, so that a lock with a merge conflict or a newer format still keeps its packs."""
-    # If these two counted as pinning nothing, gc would delete their packs.
+    # A lock that can't be read must not count as empty, or gc would delete its packs.
     if lock.startswith(b"version https://git-lfs"):
         raise UsageError(f"{name} is kept in Git LFS, so gc can't read it. Commit locks as text.")
     if b"\0" in lock and b"goldmatrix_lock" in lock.replace(b"\0", b""):
@@ -62,7 +62,6 @@ class History:
         return set(self._lines("rev-list", "--all", "--reflog"))
 
     def once_pinned_packs(self) -> set[str]:
-        """The packs that a lock pins in any commit, however old."""
         changes = self._git(
             *("log", "--all", "--reflog", "--full-history", "--root", "-m", "--format=", "--unified=0"),
             *("--text", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--", "*.lock"),
@@ -73,7 +72,6 @@ class History:
         return self._lines("merge-base", self._commit(first), self._commit(second))[0]
 
     def copy_locks(self, revision: str, folder: Path) -> None:
-        """Copies the golden folder's locks, as they were at ``revision``, into ``folder``."""
         for blob, path in self._locks_of(self._commit(revision)):
             if path.parent.parent == self._golden and path.parent.name != "..":
                 (folder / path.parent.name).mkdir(parents=True, exist_ok=True)

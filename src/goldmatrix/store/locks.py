@@ -28,7 +28,7 @@ PackName = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 class _Line(BaseModel):
     # Fields that a later release adds survive a rewrite by this one.
-    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="allow")
 
 
 class Stored(_Line):
@@ -182,11 +182,9 @@ class Locks:
         return self.lock(REFERENCE, suite).entries
 
     def recorded(self, target: str, suite: str) -> dict[str, Golden | Reference]:
-        """The cases that have a golden for this target, or a reference."""
         return {**self.references(suite), **self.goldens(target, suite)}
 
     def names(self) -> list[tuple[str, str]]:
-        """The target and the suite of each lock in the folder, with the references first."""
         paths = self.folder.glob("[!.]*/[!.]*.lock")
         return sorted(((path.parent.name, path.stem) for path in paths), key=_references_first)
 

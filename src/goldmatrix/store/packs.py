@@ -1,9 +1,10 @@
 """Packs: immutable safetensors files, named by their SHA-256, whose keys are ``<digest>/<output>``."""
 
 import hashlib
+import io
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.portable import tensors
@@ -18,11 +19,10 @@ _MOST_MEMBERS = 250
 
 def name_of(file: BinaryIO) -> str:
     file.seek(0)
-    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]  # BinaryIO lacks readinto
+    return hashlib.file_digest(cast(io.BufferedIOBase, file), "sha256").hexdigest()
 
 
 def group(files: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
-    """Divides files of tensors into groups of one pack each. A file that is too large gets its own."""
     members: dict[str, Path] = {}
     size = 0
     for digest, path in files.items():
@@ -37,7 +37,6 @@ def group(files: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
 
 
 def read_loose(path: Path, digest: str) -> dict[str, Tensor]:
-    """Reads a file of tensors from a run's folder, and checks its digest."""
     try:
         found, _ = tensors.read(path)
     except (OSError, ValueError) as error:
@@ -73,7 +72,6 @@ def read(path: Path) -> dict[str, dict[str, Tensor]]:
 
 
 def require(path: Path, digests: Collection[str]) -> None:
-    """Checks that the pack holds each digest, by hashing its tensors again."""
     members = read(path)
     for digest in digests:
         if tensors.digest(members.get(digest, {})) != digest:

@@ -43,13 +43,13 @@ class S3Store:
         return self._prefix + file_name(pack)
 
     def check(self) -> None:
-        with self._explained("list", ""):
+        with self._as_unavailable("list", ""):
             self._client().list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
 
     def download(self, pack: str, into: BinaryIO) -> None:
         from botocore.exceptions import HTTPClientError, IncompleteReadError
 
-        with self._explained("read", pack):
+        with self._as_unavailable("read", pack):
             # botocore retries a request, but not a body that breaks off.
             for attempts_left in reversed(range(_BODY_ATTEMPTS)):
                 body = self._client().get_object(Bucket=self._bucket, Key=self._key(pack))["Body"]
@@ -66,14 +66,14 @@ class S3Store:
         from boto3.s3.transfer import TransferConfig
 
         config = TransferConfig(multipart_threshold=64 << 20, multipart_chunksize=64 << 20, use_threads=False)
-        with self._explained("write", pack), file.open("rb") as source:
+        with self._as_unavailable("write", pack), file.open("rb") as source:
             key, extra = self._key(pack), {"Metadata": {_MARK: mark}}
             self._client().upload_fileobj(source, self._bucket, key, ExtraArgs=extra, Config=config)
 
     def mark_of(self, pack: str) -> str | None:
         from botocore.exceptions import ClientError
 
-        with self._explained("reach", pack):
+        with self._as_unavailable("reach", pack):
             try:
                 found = self._client().head_object(Bucket=self._bucket, Key=self._key(pack))
             except ClientError as error:
@@ -86,7 +86,7 @@ class S3Store:
         return {name.lower(): value for name, value in found["Metadata"].items()}.get(_MARK, "")
 
     def holdings(self) -> list[ListedPack]:
-        with self._explained("list", ""):
+        with self._as_unavailable("list", ""):
             # The delimiter leaves out deeper prefixes, which are other stores.
             pages = self._client().get_paginator("list_objects_v2")
             return [
@@ -98,7 +98,7 @@ class S3Store:
 
     def delete(self, pack: str) -> None:
         # One at a time, since older servers refuse the checksum of a request for several.
-        with self._explained("delete from", pack):
+        with self._as_unavailable("delete from", pack):
             self._client().delete_object(Bucket=self._bucket, Key=self._key(pack))
 
     def _client(self) -> "S3Client":
@@ -126,7 +126,7 @@ class S3Store:
             return self._connected
 
     @contextlib.contextmanager
-    def _explained(self, verb: str, pack: str) -> Iterator[None]:
+    def _as_unavailable(self, verb: str, pack: str) -> Iterator[None]:
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, ReadTimeoutError
 

@@ -1,4 +1,4 @@
-"""Apptainer. It keeps no images by name, so the cache holds a SIF file for each."""
+"""Drives Apptainer. It has no image store of its own, so each image is a SIF file in our cache."""
 
 import contextlib
 import hashlib
@@ -6,14 +6,13 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from goldmatrix.core.errors import UnavailableError
-from goldmatrix.core.files import write_text
+from goldmatrix.core.files import scratch_folder, write_text
 from goldmatrix.core.results import Image
 from goldmatrix.portable.secrets import without_secrets
 from goldmatrix.runtimes.base import Launch, Poll
@@ -28,10 +27,12 @@ from goldmatrix.runtimes.engines.base import (
 )
 from goldmatrix.runtimes.engines.names import repository_of
 from goldmatrix.runtimes.engines.registry import look_up
-from goldmatrix.runtimes.process import Ran, ask, environment, process_group, run_logged
+from goldmatrix.runtimes.process import Ran, ask, isolated_environment, process_group, run_logged
 
 # Through these, the caller's shell would put its own variables and folders into a container.
-_INTRUDERS = re.compile(r"(APPTAINER|SINGULARITY)(ENV_.*|_BIND|_BINDPATH|_MOUNT|_OVERLAY|_NV|_NVCCLI|_HOME)")
+_INJECTING_VARIABLES = re.compile(
+    r"(APPTAINER|SINGULARITY)(ENV_.*|_BIND|_BINDPATH|_MOUNT|_OVERLAY|_NV|_NVCCLI|_HOME)"
+)
 _NETWORK_NAMESPACES = Path("/proc/sys/user/max_net_namespaces")
 
 
@@ -53,7 +54,7 @@ class Apptainer(Engine):
         return None
 
     def pull(self, name: str, log: Path) -> Ran:
-        digest = name.partition("@")[2]  # it refuses a tag beside a digest
+        digest = name.partition("@")[2]  # Apptainer refuses a name with both a tag and a digest
         source = f"{repository_of(name)}@{digest}" if digest else name
         with contextlib.suppress(UnavailableError):  # Apptainer will say what is wrong
             digest = digest or look_up(name).digest
@@ -68,27 +69,19 @@ class Apptainer(Engine):
             return self._make(image.name, source, log, digest=image.digest, converted_from=image.id)
 
     def add_wheels(self, base: Image, context: Path, name: str, labels: Mapping[str, str], log: Path) -> Ran:
-        """What pip.Dockerfile does, in a way that needs neither root nor an imitation of it."""
+        """Does what pip.Dockerfile does, without root or fakeroot."""
         with _scratch() as scratch:
             root = scratch / "root"
-            unpacked = run_logged(
-                ["apptainer", "build", "--fix-perms", "--sandbox", str(root), base.file], log
-            )
+            unpack = ["apptainer", "build", "--fix-perms", "--sandbox", str(root), base.file]
+            unpacked = run_logged(unpack, log)
             if not unpacked.worked:
                 return unpacked
             (stack := root / "opt" / "stack").mkdir(parents=True, exist_ok=True)
             wheels = sorted(map(str, (context / "wheels").glob("*.whl")))
-            pip = [
-                "-m",
-                "pip",
-                "install",
-                "--no-cache-dir",
-                "--no-index",
-                "--no-deps",
-                "--target",
-                str(stack),
-            ]
-            launch = Launch([*pip, *wheels], stack, log, writable=[stack], readable=[context])
+            pip = ["-m", "pip", "install", "--no-cache-dir", "--no-index", "--no-deps"]
+            launch = Launch(
+                [*pip, "--target", str(stack), *wheels], stack, log, writable=[stack], readable=[context]
+            )
             if not Container(self, base).run(launch):
                 return Ran(False, "")
             (stack / ".site").mkdir(exist_ok=True)
@@ -99,13 +92,12 @@ class Apptainer(Engine):
 
     def _make(self, name: str, source: str, log: Path, **known: str) -> Ran:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._folder, prefix=".partial-") as scratch:
-            partial = Path(scratch, "image.sif")
-            # The default level takes several times as long, to save a tenth.
+        with scratch_folder(self._folder, ".partial-") as scratch:
+            partial = scratch / "image.sif"
+            # The default compression takes several times as long, for a file that is a tenth smaller.
             squash = os.environ.get("APPTAINER_MKSQUASHFS_ARGS", "-Xcompression-level 1")
-            ran = run_logged(
-                ["apptainer", "build", str(partial), source], log, APPTAINER_MKSQUASHFS_ARGS=squash
-            )
+            command = ["apptainer", "build", str(partial), source]
+            ran = run_logged(command, log, APPTAINER_MKSQUASHFS_ARGS=squash)
             if ran.worked:
                 older, image = self.find(name), _describe(name, partial).model_copy(update=known)
                 partial.replace(self._file_of(image))
@@ -123,22 +115,22 @@ class Apptainer(Engine):
 
     @contextlib.contextmanager
     def start(self, image: Image, launch: Launch) -> Iterator[Poll]:
-        outside = without_secrets(environment(isolated=True))
-        variables = {name: value for name, value in outside.items() if not _INTRUDERS.fullmatch(name)}
+        outside = without_secrets(isolated_environment())
+        variables = {
+            name: value for name, value in outside.items() if not _INJECTING_VARIABLES.fullmatch(name)
+        }
         inside = container_variables(launch)
         variables |= {f"APPTAINERENV_{name}": value for name, value in inside.items() if name != "HOME"}
         with _scratch() as scratch, launch.open_log() as log:
-            # Without a folder for them, /tmp and the home hold 64 MB.
+            # Without --workdir, the container's /tmp and home hold only 64 MB.
             command = ["apptainer", "exec", "--containall", "--no-eval", "--workdir", str(scratch)]
-            command += ["--home=/home/goldmatrix"]  # the caller's own can hide the mounts below it
-            command += [
-                "--no-mount=hostfs,bind-paths",
-                "--pwd",
-                container_workdir(launch),
-                *mount_options(launch),
-            ]
-            command += ["--no-privs"] * (os.geteuid() == 0)
-            command += [] if launch.network else _without_network()
+            command += ["--home=/home/goldmatrix"]  # the caller's home could hide the mounts below it
+            command += ["--no-mount=hostfs,bind-paths", "--pwd", container_workdir(launch)]
+            command += mount_options(launch)
+            if os.geteuid() == 0:
+                command.append("--no-privs")
+            if not launch.network:
+                command += _without_network()
             if access := launch.gpu_access:
                 command += access.apptainer_options
             command += [image.file, "python3", *launch.arguments]
@@ -169,7 +161,5 @@ def _without_network() -> list[str]:
     return ["--net", "--network=none"]
 
 
-@contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="goldmatrix-", dir=os.environ.get("APPTAINER_TMPDIR")) as folder:
-        yield Path(folder)
+def _scratch() -> contextlib.AbstractContextManager[Path]:
+    return scratch_folder(os.environ.get("APPTAINER_TMPDIR"))

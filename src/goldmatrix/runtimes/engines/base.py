@@ -1,4 +1,4 @@
-"""What every container engine does, and what their command lines have in common."""
+"""The interface of a container engine, and the helpers that the engines share."""
 
 import abc
 import csv
@@ -16,6 +16,7 @@ from typing import Any
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.results import Image
 from goldmatrix.runtimes.base import Launch, MaskedLog, Poll, last_lines, short_digest
+from goldmatrix.runtimes.engines.names import digest_among
 from goldmatrix.runtimes.process import Ran
 from goldmatrix.vendors import VENDORS
 
@@ -37,26 +38,25 @@ class Engine(abc.ABC):
     name: str
 
     @abc.abstractmethod
-    def find(self, name: str) -> Image | None:
-        """The image of that name, if this machine has it."""
+    def find(self, name: str) -> Image | None: ...
 
     @abc.abstractmethod
     def pull(self, name: str, log: Path) -> Ran: ...
 
     @abc.abstractmethod
     def add_wheels(self, base: Image, context: Path, name: str, labels: Mapping[str, str], log: Path) -> Ran:
-        """Make the image ``name``, from the pip recipe's files and the wheels in ``context``."""
+        """Makes the image ``name`` from the pip recipe's files and the wheels in ``context``."""
 
     @abc.abstractmethod
     def start(self, image: Image, launch: Launch) -> AbstractContextManager[Poll]: ...
 
 
 class Builder(Engine):
-    """An engine that reads Dockerfiles, and whose images a registry holds."""
+    """An engine that can build from a Dockerfile, and push to a registry."""
 
     @abc.abstractmethod
-    def content_of(self, image: Image) -> str:
-        """Its ``content_id``."""
+    def inspect(self, name: str) -> dict[str, Any] | None:
+        """What ``docker image inspect`` prints, or None if this machine lacks the image."""
 
     @abc.abstractmethod
     def build(self, build: Build, log: Path) -> Ran: ...
@@ -67,14 +67,26 @@ class Builder(Engine):
 
     @abc.abstractmethod
     def push_as(self, image: Image, name: str, log: Path) -> Ran:
-        """Under a second name, which only the registry keeps."""
+        """Pushes the image under a second name, without keeping that name on this machine."""
 
     @abc.abstractmethod
     def prune(self, label: str) -> None:
-        """Delete the nameless images that have it, if that can be done."""
+        """Deletes the untagged images that have this label. A failure is ignored."""
 
     @abc.abstractmethod
     def save(self, image: Image, archive: Path, log: Path) -> Ran: ...
+
+    def find(self, name: str) -> Image | None:
+        if (found := self.inspect(name)) is None:
+            return None
+        image_id = "sha256:" + found["Id"].removeprefix("sha256:")  # Podman leaves out the prefix
+        digest, labels = digest_among(found["RepoDigests"], name), found["Config"].get("Labels") or {}
+        return Image(name=name, id=image_id, digest=digest, bytes=found["Size"], labels=labels)
+
+    def content_of(self, image: Image) -> str:
+        if (found := self.inspect(image.id)) is None:
+            raise UnavailableError(f"{self.name} no longer has the image {image.name}")
+        return content_id(found["RootFS"]["Layers"], found["Config"])
 
     def add_wheels(self, base: Image, context: Path, name: str, labels: Mapping[str, str], log: Path) -> Ran:
         try:
@@ -85,12 +97,10 @@ class Builder(Engine):
 
 @dataclass(frozen=True)
 class Container:
-    """The runtime of one image."""
-
     engine: Engine
     image: Image
     packages: Path | None = None  # a folder of this machine, which Python searches before the image's own
-    pythonpath: str = ""  # the image's own, which that folder must not displace
+    pythonpath: str = ""  # the image's own PYTHONPATH, which is kept after that folder
 
     @property
     def name(self) -> str:
@@ -105,7 +115,6 @@ class Container:
         return self.engine.start(self.image, launch)
 
     def run(self, launch: Launch) -> bool:
-        """To its end. Whether it worked."""
         with self.start(launch) as poll:
             while (code := poll()) is None:
                 time.sleep(0.02)
@@ -113,7 +122,7 @@ class Container:
 
 
 def content_id(layers: Sequence[str], config: Mapping[str, Any]) -> str:
-    """Names an image alike in every engine and in its registry, which its id and its digest don't."""
+    """Identifies an image by its content, because its id and its digest differ between engines."""
     settings = ("Env", "Entrypoint", "Cmd", "User", "WorkingDir", "Labels")
     return short_digest([layers, [config.get(name) or None for name in settings]])
 
@@ -123,34 +132,34 @@ def proxies() -> dict[str, str]:
 
 
 def container_name() -> str:
-    """Known before the container exists, in case Ctrl-C comes in between."""
+    """We choose the name, so that the container can be removed even if Ctrl-C interrupts its creation."""
     return f"goldmatrix-{secrets.token_hex(6)}"
 
 
 def container_variables(launch: Launch) -> dict[str, str]:
     of_vendors = {name: value for vendor in VENDORS for name, value in vendor.container_variables.items()}
-    return {"HOME": "/tmp", "USER": "goldmatrix", **launch.variables, **of_vendors}
+    return {"HOME": "/tmp", "USER": "goldmatrix", **launch.variables(), **of_vendors}
 
 
 def container_workdir(launch: Launch) -> str:
-    """A folder exists in a container only if it is mounted, or leads to a mount."""
+    """A folder of this machine exists in the container only if it is inside or above a mount."""
     exists = any(launch.workdir.is_relative_to(p) or p.is_relative_to(launch.workdir) for p in launch.mounts)
     return str(launch.workdir) if exists else "/tmp"
 
 
 def mount_options(launch: Launch) -> Iterator[str]:
-    """As CSV, since a path may hold commas and colons."""
+    """The engines read --mount as CSV, so a path with a comma needs quoting."""
     for path, read_only in launch.mounts.items():
         text = io.StringIO()
-        fields = ["type=bind", f"source={path}", f"destination={path}", *["ro"] * read_only]
-        csv.writer(text, lineterminator="").writerow(fields)
+        fields = ["type=bind", f"source={path}", f"destination={path}"]
+        csv.writer(text, lineterminator="").writerow([*fields, "ro"] if read_only else fields)
         yield f"--mount={text.getvalue()}"
 
 
 def client_poller(
     client: "subprocess.Popen[bytes]", own_faults: Collection[int], failure: str, log: MaskedLog
 ) -> Poll:
-    """For an engine's command that exits as its container does, or else with one of its ``own_faults``."""
+    """Polls an engine's command. Its exit code is the container's, except for those in ``own_faults``."""
 
     def poll() -> int | None:
         if client.poll() in own_faults:
@@ -162,5 +171,5 @@ def client_poller(
 
 
 def signalled(code: int | None) -> int | None:
-    """A container reports a signal as a shell does."""
+    """Converts a container's exit code for signal N, which is 128 + N, to Python's -N."""
     return 128 - code if code and code > 128 else code

@@ -1,6 +1,7 @@
-"""Docker, through its SDK."""
+"""Drives Docker through its SDK, which is imported late because that takes about 0.2 s."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -19,11 +20,9 @@ from goldmatrix.runtimes.engines.base import (
     container_name,
     container_variables,
     container_workdir,
-    content_id,
     proxies,
     signalled,
 )
-from goldmatrix.runtimes.engines.names import digest_among
 from goldmatrix.runtimes.process import Ran
 
 if TYPE_CHECKING:
@@ -39,19 +38,12 @@ class Docker(Builder):
     def __init__(self) -> None:
         self._client = _connect()
 
-    def find(self, name: str) -> Image | None:
+    def inspect(self, name: str) -> dict[str, Any] | None:
         from docker.errors import ImageNotFound
 
-        with _faults(f"Docker can't look for {name}"), contextlib.suppress(ImageNotFound):
-            found = self._client.images.get(name).attrs
-            digest, labels = digest_among(found["RepoDigests"], name), found["Config"].get("Labels") or {}
-            return Image(name=name, id=found["Id"], digest=digest, bytes=found["Size"], labels=labels)
+        with _as_unavailable(f"Docker can't look for {name}"), contextlib.suppress(ImageNotFound):
+            return self._client.images.get(name).attrs
         return None
-
-    def content_of(self, image: Image) -> str:
-        with _faults(f"Docker can't look for {image.name}"):
-            found = self._client.images.get(image.id).attrs
-        return content_id(found["RootFS"]["Layers"], found["Config"])
 
     def pull(self, name: str, log: Path) -> Ran:
         return _follow(f"pull {name}", lambda: self._client.api.pull(name, stream=True, decode=True), log)
@@ -60,7 +52,7 @@ class Docker(Builder):
         return _follow(f"push {name}", lambda: self._client.api.push(name, stream=True, decode=True), log)
 
     def push_as(self, image: Image, name: str, log: Path) -> Ran:
-        with _faults(f"Docker can't give {image.name} a second name"):
+        with _as_unavailable(f"Docker can't give {image.name} a second name"):
             repository, _, tag = name.rpartition(":")
             self._client.api.tag(image.id, repository, tag)
             try:
@@ -71,25 +63,23 @@ class Docker(Builder):
     def build(self, build: Build, log: Path) -> Ran:
         # Docker keeps the proxies out of an image and its history.
         arguments = {**(proxies() if build.network else {}), **build.arguments}
-        return _follow(
-            f"build {build.name}",
-            lambda: self._client.api.build(
-                path=str(build.context),
-                tag=build.name,
-                buildargs=arguments,
-                labels=dict(build.labels),
-                target=build.stage or None,
-                network_mode="host" if build.network else "none",
-                rm=True,
-                forcerm=True,
-                decode=True,
-                use_config_proxy=build.network,
-            ),
-            log,
+        request = functools.partial(
+            self._client.api.build,
+            path=str(build.context),
+            tag=build.name,
+            buildargs=arguments,
+            labels=dict(build.labels),
+            target=build.stage or None,
+            network_mode="host" if build.network else "none",
+            rm=True,
+            forcerm=True,
+            decode=True,
+            use_config_proxy=build.network,
         )
+        return _follow(f"build {build.name}", request, log)
 
     def prune(self, label: str) -> None:
-        with contextlib.suppress(UnavailableError), _faults(""):
+        with contextlib.suppress(UnavailableError), _as_unavailable(""):
             self._client.images.prune({"dangling": True, "label": label})
 
     def save(self, image: Image, archive: Path, log: Path) -> Ran:
@@ -107,7 +97,7 @@ class Docker(Builder):
         doing, name = f"Docker can't run python3 in {image.name}", container_name()
         if access := launch.gpu_access:
             doing += f" on the GPU (that needs {access.requirements['docker']})"
-        with _faults(doing):
+        with _as_unavailable(doing):
             try:
                 created = self._client.containers.create(image.id, name=name, **self._options(launch))
                 created.start()
@@ -120,7 +110,7 @@ class Docker(Builder):
     def _options(self, launch: Launch) -> dict[str, Any]:
         from docker.types import DeviceRequest, LogConfig, Mount
 
-        # In a rootless engine it is root who owns files as the caller.
+        # A rootless engine maps the container's root to the caller, who should own the files.
         rootless = any("rootless" in option for option in self._client.info().get("SecurityOptions") or [])
         variables, requests = container_variables(launch), []
         if access := launch.gpu_access:
@@ -145,7 +135,7 @@ class Docker(Builder):
 
 
 def _connect() -> "DockerClient":
-    """The engine on this machine. One elsewhere can't mount the run's folder."""
+    """Connects to this machine's engine. A remote one could not mount the run's folder."""
     sockets = [f"unix://{path}" for name in _SOCKETS if (path := Path(name).expanduser()).exists()]
     address = os.environ.get("DOCKER_HOST") or next(iter(sockets), "")
     if not address:
@@ -154,17 +144,17 @@ def _connect() -> "DockerClient":
         raise UnavailableError(f"the engine at {without_logins(address)} is not on a local socket")
     import docker
 
-    with _faults(f"no Docker engine answers at {address}"):
+    with _as_unavailable(f"no Docker engine answers at {address}"):
         with contextlib.closing(docker.DockerClient(address, timeout=5)) as probe:
             version, parts = probe.api.api_version, probe.version().get("Components") or []
-        # Its socket accepts a request for a GPU, and gives none.
+        # Podman's socket accepts a request for a GPU, and silently ignores it.
         if any("Podman" in part["Name"] for part in parts):
-            raise UnavailableError(f"the engine at {address} is Podman, which takes --runtime podman")
+            raise UnavailableError(f"the engine at {address} is Podman, so use --runtime podman")
         return docker.DockerClient(address, version=version, timeout=600)
 
 
 @contextlib.contextmanager
-def _faults(doing: str) -> Iterator[None]:
+def _as_unavailable(doing: str) -> Iterator[None]:
     from docker.errors import DockerException
     from requests import RequestException
     from urllib3.exceptions import HTTPError
@@ -177,7 +167,7 @@ def _faults(doing: str) -> Iterator[None]:
 
 
 def _follow(command: str, request: Callable[[], Iterable[dict[str, Any]]], log: Path) -> Ran:
-    """The engine reports a failure that comes midway inside its stream, not by raising."""
+    """Logs a request's stream of events. Docker reports a failure midway as an event, not an exception."""
     texts: list[str] = []
     with log.open("a", encoding="utf-8", buffering=1) as file:
         file.write(f"$ docker {command}\n")
@@ -187,7 +177,7 @@ def _follow(command: str, request: Callable[[], Iterable[dict[str, Any]]], log: 
             file.write(texts[-1])
 
         try:
-            with _faults("Docker"):
+            with _as_unavailable("Docker"):
                 for event in request():
                     if "error" in event:
                         raise UnavailableError(event["error"])
@@ -202,11 +192,11 @@ def _follow(command: str, request: Callable[[], Iterable[dict[str, Any]]], log: 
 
 @contextlib.contextmanager
 def _logging(container: Any, log: MaskedLog) -> Iterator[None]:
-    """Copies its output as it comes, and stops it at the end."""
+    """Copies the container's output to the log. Leaving the context stops the container."""
     output = container.logs(stream=True, follow=True)
 
     def copy() -> None:
-        with contextlib.suppress(UnavailableError), _faults(""):
+        with contextlib.suppress(UnavailableError), _as_unavailable(""):
             log.pipe.writelines(output)
 
     thread = threading.Thread(target=copy, daemon=True)
@@ -219,6 +209,7 @@ def _logging(container: Any, log: MaskedLog) -> Iterator[None]:
 
 
 def _poller(container: Any) -> Poll:
+    """Limits how often the engine is asked, since each poll is an HTTP request."""
     last_asked = 0.0
 
     def poll() -> int | None:

@@ -1,14 +1,14 @@
-"""The names of images, read as Docker reads them."""
+"""Parses image names by Docker's rules."""
 
 import re
 from collections.abc import Iterable
 
-# No engine takes a name under it for one on a public registry.
+# The prefix of our images if no registry is set. No engine looks for such a name on a public registry.
 NO_REGISTRY = "localhost/goldmatrix"
 
 
 def qualified(name: str) -> str:
-    """With its registry, which Podman would otherwise guess or ask for."""
+    """Adds the registry to a name. Podman would otherwise guess it, or prompt for it."""
     first, slash, _ = name.partition("/")
     if slash and (first == "localhost" or re.search("[.:]", first)):
         return name
@@ -20,6 +20,6 @@ def repository_of(name: str) -> str:
 
 
 def digest_among(references: Iterable[str] | None, name: str) -> str:
-    """An engine knows an image by a digest for each repository that holds it."""
+    """Picks the digest for ``name``'s repository. An image has one for each repository that holds it."""
     known = (r for r in (name, *(references or ())) if "@" in r and repository_of(r) == repository_of(name))
     return next(known, "").partition("@")[2]

@@ -1,4 +1,4 @@
-"""Podman, through its command line: it needs no service, and its socket ignores a request for a GPU."""
+"""Drives Podman's command line. Its API needs a running service, and ignores a request for a GPU."""
 
 import contextlib
 import json
@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.results import Image
@@ -19,13 +20,12 @@ from goldmatrix.runtimes.engines.base import (
     container_name,
     container_variables,
     container_workdir,
-    content_id,
     mount_options,
 )
-from goldmatrix.runtimes.engines.names import digest_among, qualified
+from goldmatrix.runtimes.engines.names import qualified
 from goldmatrix.runtimes.process import Ran, ask, process_group, run_logged
 
-_ITS_OWN_FAULTS = (125, 126, 127)
+_OWN_EXIT_CODES = (125, 126, 127)
 
 
 class Podman(Builder):
@@ -35,27 +35,13 @@ class Podman(Builder):
         if not shutil.which("podman"):
             raise UnavailableError("podman is not on PATH")
 
-    def find(self, name: str) -> Image | None:
+    def inspect(self, name: str) -> dict[str, Any] | None:
         worked, answer = ask(["podman", "image", "inspect", name])
         if not worked and ("image not known" in answer or "no such image" in answer.lower()):
             return None
         if not worked:
             raise UnavailableError(f"Podman can't look for {name}: {answer}")
-        found = json.loads(answer)[0]
-        return Image(
-            name=name,
-            id=f"sha256:{found['Id']}",
-            digest=digest_among(found["RepoDigests"], name),
-            bytes=found["Size"],
-            labels=found["Labels"] or {},
-        )
-
-    def content_of(self, image: Image) -> str:
-        worked, answer = ask(["podman", "image", "inspect", image.id])
-        if not worked:
-            raise UnavailableError(f"Podman can't look for {image.name}: {answer}")
-        found = json.loads(answer)[0]
-        return content_id(found["RootFS"]["Layers"], found["Config"])
+        return dict(json.loads(answer)[0])
 
     def pull(self, name: str, log: Path) -> Ran:
         return run_logged(["podman", "pull", qualified(name)], log)
@@ -86,18 +72,16 @@ class Podman(Builder):
     def start(self, image: Image, launch: Launch) -> Iterator[Poll]:
         name = container_name()
         command = ["podman", "run", "--name", name, "--rm", "--pull=never", "--init", "--log-driver=none"]
-        # Its root is the caller. SELinux would keep the mounts and the GPU from it.
+        # Podman maps the container's root to the caller. SELinux would deny access to the mounts and the GPU.
         command += ["--user=0:0", "--security-opt=label=disable", "--http-proxy=false", "--env-host=false"]
-        command += [
-            f"--shm-size={SHARED_MEMORY}",
-            f"--workdir={container_workdir(launch)}",
-            *mount_options(launch),
-        ]
-        command += ["--network=none"] * (not launch.network)
+        command += [f"--shm-size={SHARED_MEMORY}", f"--workdir={container_workdir(launch)}"]
+        command += mount_options(launch)
+        if not launch.network:
+            command.append("--network=none")
         if access := launch.gpu_access:
             command += access.podman_options
         for key, value in container_variables(launch).items():
-            # Any user can read a command line. Given a name alone, Podman takes the value from ours.
+            # Any user can read a command line. Given only a name, Podman reads our environment.
             is_passed = key in launch.passed and os.environ.get(key) == value
             command.append(f"--env={key}" if is_passed else f"--env={key}={value}")
         command += ["--entrypoint=python3", image.id, *launch.arguments]
@@ -105,7 +89,7 @@ class Podman(Builder):
         with launch.open_log() as log, process_group(command, stdout=log.pipe) as process:
             try:
                 failure = f"Podman can't run python3 in {image.name}{hint}"
-                yield client_poller(process, _ITS_OWN_FAULTS, failure, log)
+                yield client_poller(process, _OWN_EXIT_CODES, failure, log)
             finally:
                 if process.poll() is None:
                     ask(["podman", "stop", "--ignore", f"--time={STOP_GRACE_SECONDS}", name])

@@ -1,4 +1,4 @@
-"""Asks a registry what a tag stands for. Apptainer can tell only by making a whole SIF of it."""
+"""Asks a registry which image a tag points to. Apptainer could only tell by downloading the image."""
 
 import os
 import platform
@@ -29,7 +29,7 @@ class Published(NamedTuple):
 
 
 def look_up(name: str) -> Published:
-    """``name`` has no digest."""
+    """``name`` must not contain a digest."""
     import requests
     from docker.errors import DockerException
 
@@ -83,7 +83,7 @@ def _log_in(session: "Session", challenge: "Response", host: str) -> None:
 
 
 def _login_for(host: str) -> tuple[str, str] | None:
-    """The one that Apptainer uses: from its variables, from its own file, or from Docker's."""
+    """The login that Apptainer would use: from its variables, from its own file, or from Docker's."""
     from docker.auth import load_config
 
     if user := os.environ.get("APPTAINER_DOCKER_USERNAME"):

@@ -1,1 +1,1 @@
-"""How a stack becomes an image."""
+"""Builds the image of a stack."""

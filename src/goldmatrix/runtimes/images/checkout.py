@@ -1,8 +1,9 @@
-"""A commit of a git repository, patched. The user's own git gets it, so no login reaches an image."""
+"""Checks out and patches a commit. The user's own git fetches it, so no login reaches an image."""
 
 import codecs
 import contextlib
 import hashlib
+import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from pathlib import Path
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.files import write_text
 from goldmatrix.portable.secrets import without_logins
-from goldmatrix.runtimes.base import last_lines
+from goldmatrix.runtimes.base import last_lines, short_digest
 from goldmatrix.runtimes.process import ask, run_logged
 
 
@@ -29,12 +30,12 @@ class Checkout:
 
     @property
     def patch_digests(self) -> list[str]:
-        return [hashlib.sha256(_read_patch(patch)).hexdigest()[:12] for patch in self.patches]
+        return [short_digest(_read_patch(patch)) for patch in self.patches]
 
     def make(self, folder: Path, log: Path) -> None:
         def git(*arguments: str) -> bool:
-            # Submodules may be local where the repository is.
-            local = ["-c", "protocol.file.allow=always"] * self.url.startswith(("/", "file:"))
+            # A local repository may have local submodules, which git refuses by default.
+            local = ["-c", "protocol.file.allow=always"] if self.url.startswith(("/", "file:")) else []
             command = ["git", "-C", str(folder), "-c", "core.autocrlf=false", *local, *arguments]
             return run_logged(command, log, GIT_TERMINAL_PROMPT="0").worked
 
@@ -43,17 +44,11 @@ class Checkout:
                 raise UnavailableError(f"{failure}:{last_lines(log)}")
 
         folder.mkdir(parents=True)
-        # Not every server gives a commit alone.
-        fetched = (
-            git("init", "--quiet")
-            and git("remote", "add", "--", "origin", self.url)
-            and (
-                git("fetch", "--depth=1", "origin", self.commit)
-                or git("fetch", "origin", "+refs/*:refs/all/*")
-            )
-            and git("checkout", "--quiet", "--detach", self.commit)
-        )
-        require(fetched, f"git can't get {self.commit[:12]} from {without_logins(self.url)}")
+        cant_get = f"git can't get {self.commit[:12]} from {without_logins(self.url)}"
+        require(git("init", "--quiet") and git("remote", "add", "--", "origin", self.url), cant_get)
+        if not git("fetch", "--depth=1", "origin", self.commit):  # not every server sends a single commit
+            require(git("fetch", "origin", "+refs/*:refs/all/*"), cant_get)
+        require(git("checkout", "--quiet", "--detach", self.commit), cant_get)
         submodules = ["submodule", "update", "--init", "--recursive", "--jobs=8"]
         require(git(*submodules, "--depth=1") or git(*submodules), "git can't get the submodules")
         git("remote", "remove", "origin")
@@ -63,34 +58,31 @@ class Checkout:
 
 
 def _commit_of(url: str, ref: str, cache: Path) -> str:
-    """A branch is asked for every time. A tag is remembered, for machines that can't reach the server."""
+    """Asks the server every time. A tag's commit is also cached, for machines that can't reach the server."""
     if not shutil.which("git"):
-        raise UnavailableError(
-            f"git is not on PATH, so '{ref}' can't be looked up. Give the commit as the ref"
-        )
-    memory = cache / "tags" / hashlib.sha256(f"{without_logins(url)} {ref}".encode()).hexdigest()[:32]
-    worked, answer = ask(
-        ["env", "GIT_TERMINAL_PROMPT=0", "git", "ls-remote", "--", url, ref, f"{ref}^{{}}"], 30
-    )
+        raise UnavailableError(f"git is not on PATH, so '{ref}' can't be looked up. Set ref to a commit")
+    cached = cache / "tags" / hashlib.sha256(f"{without_logins(url)} {ref}".encode()).hexdigest()[:32]
+    command = ["git", "ls-remote", "--", url, ref, f"{ref}^{{}}"]
+    worked, answer = ask(command, 30, env=os.environ | {"GIT_TERMINAL_PROMPT": "0"})
     if not worked:
         with contextlib.suppress(OSError):
-            return memory.read_text(encoding="utf-8")
+            return cached.read_text(encoding="utf-8")
         raise UnavailableError(
-            f"git can't look up '{ref}' in {without_logins(url)}: {answer}. A whole commit needs no lookup"
+            f"git can't look up '{ref}' in {without_logins(url)}: {answer}. Check url, or set ref to a commit"
         )
     commits = {name: commit for commit, name in map(str.split, answer.splitlines())}
     for name in (f"{ref}^{{}}", ref, f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
         if name in commits:
             if name.startswith("refs/tags/"):
-                write_text(memory, commits[name])
+                write_text(cached, commits[name])
             return commits[name]
     raise UnavailableError(
-        f"{without_logins(url)} has no tag or branch '{ref}'. Set ref; a commit needs all its 40 digits"
+        f"{without_logins(url)} has no tag or branch '{ref}'. Check ref. A commit needs all 40 digits"
     )
 
 
 def _read_patch(patch: Path) -> bytes:
-    """Leaves out the BOM and the CRLF that Windows adds: they would fail git apply, and rename the image."""
+    """Removes the BOM and CRLF that Windows adds. They would break git apply, and change the image's name."""
     content = patch.read_bytes().removeprefix(codecs.BOM_UTF8)
     if b"\0" in content.partition(b"\n")[0]:  # git would say so too, but only after a long clone
         raise UnavailableError(f"{patch}:1: not UTF-8 text. Save the patch as UTF-8")

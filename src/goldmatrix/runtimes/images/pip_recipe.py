@@ -1,11 +1,9 @@
-"""Wheels on a base image. The controller's pip gets them, so the build needs no network and no password."""
+"""Installs wheels on a base image. Our own pip downloads them, so the build needs no network or password."""
 
 import functools
-import hashlib
 import platform
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +11,9 @@ from typing import Any
 
 from goldmatrix.core.cell import version_matches
 from goldmatrix.core.errors import UnavailableError
-from goldmatrix.core.files import shipped
+from goldmatrix.core.files import scratch_folder, shipped
 from goldmatrix.core.results import Image
+from goldmatrix.runtimes.base import short_digest
 from goldmatrix.runtimes.images.provider import ImageProvider
 from goldmatrix.runtimes.images.system import System
 from goldmatrix.runtimes.packages import Packages
@@ -50,13 +49,13 @@ def install(
             f"{base.name} has Python {system.python}, but this cell needs {' or '.join(pythons)}. "
             "Change images.base; {python} in it stands for the version"
         )
-    with tempfile.TemporaryDirectory(dir=provider.cache, prefix=".partial-") as context:
+    with scratch_folder(provider.cache, ".partial-") as context:
         provider.say(f"getting the wheels of {packages.wheel}")
-        _download(packages, system, Path(context, "wheels"), provider.log)
+        _download(packages, system, context / "wheels", provider.log)
         for step in PIP_STEPS:
-            shutil.copyfile(shipped("images") / step, Path(context, step.removeprefix("pip.")))
+            shutil.copyfile(shipped("images") / step, context / step.removeprefix("pip."))
         provider.say(f"building {name}, which later runs reuse")
-        built = provider.engine.add_wheels(base, Path(context), name, labels, provider.log)
+        built = provider.engine.add_wheels(base, context, name, labels, provider.log)
         provider.require(built, f"the build of {name} failed")
 
 
@@ -67,11 +66,11 @@ def _download(packages: Packages, system: System, folder: Path, log: Path) -> No
         for wheel in folder.glob(re.sub(r"[-.]", "_", name) + "-*.whl"):
             if not version_matches(version, wheel.name.split("-")[1]):
                 wheel.unlink()
-    system.complete(folder, packages.requirements, packages.index, log)
+    system.add_missing(folder, packages.requirements, packages.index, log)
 
 
 def base_labels(base: Image) -> dict[str, str]:
-    """A tag can move, so these say what it was."""
+    """Labels that record the exact base image, because its tag may later point to another."""
     return {
         "org.opencontainers.image.base.name": base.name,
         "org.opencontainers.image.base.digest": base.digest or base.id,
@@ -84,4 +83,4 @@ def machine() -> str:
 
 def steps_digest(*names: str) -> str:
     texts = "".join((shipped("images") / name).read_text(encoding="utf-8") for name in names)
-    return hashlib.sha256(texts.encode()).hexdigest()[:12]
+    return short_digest(texts.encode())

@@ -1,4 +1,8 @@
-"""Gets an image: the local one, else the registry's, else a new build."""
+"""Gets an image from this machine, or else from the registry, or else by building it.
+
+A recipe says how to build an image on a base image. The image's tag holds a digest of the recipe's
+ingredients and the base's content id, so a change to either gives another tag.
+"""
 
 import contextlib
 import hashlib
@@ -12,7 +16,7 @@ from typing import Any, Protocol
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.files import write_text
 from goldmatrix.core.results import Image
-from goldmatrix.runtimes.base import Say, alone, last_lines, short_digest
+from goldmatrix.runtimes.base import Say, last_lines, locked, short_digest
 from goldmatrix.runtimes.engines.apptainer import Apptainer, is_sif
 from goldmatrix.runtimes.engines.base import Builder, Engine
 from goldmatrix.runtimes.engines.names import NO_REGISTRY
@@ -35,40 +39,39 @@ class Recipe(Protocol):
         """The repository and the start of the tag, such as pip:torch2.13.0-cpu."""
 
     @property
-    def base(self) -> str:
-        """The name of the image that it starts from."""
+    def base(self) -> str: ...
 
     @property
     def ingredients(self) -> Mapping[str, Any]:
-        """All that goes into the image but the base's content, and no secret."""
+        """Everything that decides the image, except the base's content. It holds no secret."""
 
     def build(self, provider: "ImageProvider", name: str, labels: Mapping[str, str]) -> None: ...
 
 
 def image_name(recipe: Recipe, registry: str, base_content: str) -> str:
-    """Without ``base_content``, it names the recipe's image on whatever base was pushed last."""
+    """Without ``base_content``, the name points to the image that was last pushed for this recipe."""
     name = f"{registry or NO_REGISTRY}/{recipe.title}-{short_digest(recipe.ingredients)}"
     return f"{name}-{base_content}" if base_content else name
 
 
 def known_content(base: str, builders: Sequence[Builder], cache: Path) -> str:
-    """What the base's name last stood for on this machine. Empty if that is unknown, or can't change."""
+    """The base's content id as this machine last saw it. Empty if unknown, or if the name has a digest."""
     if "@" in base:
         return ""
     with contextlib.suppress(OSError):
         if is_sif(base):
             with Path(base).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()[:12]
-        holder, image = _holder_of(base, builders)
-        return holder.content_of(image) if holder and image else _memory_of(base, cache).read_text()
+        holder, image = _find_in_builders(base, builders)
+        return holder.content_of(image) if holder and image else _content_file(base, cache).read_text()
     return ""
 
 
-def _memory_of(base: str, cache: Path) -> Path:
+def _content_file(base: str, cache: Path) -> Path:
     return cache / "bases" / short_digest(base)
 
 
-def _holder_of(name: str, builders: Sequence[Builder]) -> tuple[Builder | None, Image | None]:
+def _find_in_builders(name: str, builders: Sequence[Builder]) -> tuple[Builder | None, Image | None]:
     for builder in builders:
         with contextlib.suppress(UnavailableError):  # a cluster may have a Podman that can't start
             if image := builder.find(name):
@@ -77,7 +80,7 @@ def _holder_of(name: str, builders: Sequence[Builder]) -> tuple[Builder | None, 
 
 
 def _may_move(name: str) -> bool:
-    """Whether a registry could give this name to another image."""
+    """Whether a registry could point this name to another image."""
     return not (is_sif(name) or "@" in name or name.startswith("localhost/"))
 
 
@@ -104,23 +107,21 @@ def _checked(image: Image | None, recipe: Recipe, name: str, base_content: str) 
 @dataclass(frozen=True)
 class ImageProvider:
     engine: Engine
-    builders: Sequence[
-        Builder
-    ]  # whose images it can use: the engine itself, or for Apptainer any that is here
+    builders: Sequence[Builder]  # the engine itself, or for Apptainer those whose images it can convert
     cache: Path
     log: Path
     say: Say
     rebuild: bool = False  # reuse no image and no wheel, and pull the base again
     asks_registry: bool = True
-    # By engine and base. Each is asked for once, so that all cells of a run get the same one.
+    # Content ids by engine and base. Each is looked up once, so that all cells of a run get the same base.
     base_contents: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def obtain(self, recipe: Recipe, registry: str) -> Image:
         content = self.base_content(recipe.base)
         name = image_name(recipe, registry, content)
-        with self.alone(name):
+        with self.locked(name):
             if not content and _may_move(recipe.base) and not self.rebuild:
-                self._refresh(name)  # the registry's may be on a newer base by now
+                self._refresh(name)  # the registry may have an image on a newer base
             image = None if self.rebuild else self._local(name)
             if not (image or self.rebuild) and registry and self.asks_registry:
                 image = self._pull_if_there(name, "'goldmatrix images build --no-pull' builds it here")
@@ -131,45 +132,42 @@ class ImageProvider:
         return _checked(image, recipe, name, content)
 
     def base_content(self, name: str) -> str:
-        """What the base's name stands for now: by its registry, or else as far as this machine knows."""
+        """The base's current content id, from its registry or else from this machine."""
         key = self.engine.name, name
         if key not in self.base_contents:
-            with self.alone(name):
+            with self.locked(name):
                 published = self._update_base(name) if _may_move(name) else ""
                 self.base_contents[key] = published or known_content(name, self.builders, self.cache)
                 if self.base_contents[key]:
-                    write_text(_memory_of(name, self.cache), self.base_contents[key])
+                    write_text(_content_file(name, self.cache), self.base_contents[key])
         return self.base_contents[key]
 
     def ready(self, name: str) -> Image:
-        """An image that is not ours to build."""
-        with self.alone(name):
+        """Gets an image that goldmatrix doesn't build."""
+        with self.locked(name):
             self._refresh(name)
             return self._local(name) or self._pulled(name)
 
     def base(self, name: str, hint: str) -> Image:
-        """After ``base_content``, which has brought it up to date."""
-        with self.alone(name):
+        """Gets a base image. Call ``base_content`` first, which updates it."""
+        with self.locked(name):
             return self._local(name) or self._pulled(name, "the base image", hint)
 
     def pull(self, name: str) -> Image:
-        """Even if this machine has one of that name."""
-        with self.alone(name):
+        with self.locked(name):
             return self._pulled(name)
 
     def push(self, recipe: Recipe, registry: str) -> Image:
         content = known_content(recipe.base, self.builders, self.cache)
         name = image_name(recipe, registry, content)
         if not isinstance(self.engine, Builder):
-            raise UnavailableError(
-                "Apptainer's images can't be pushed. Push from Docker or Podman, or copy the SIF"
-            )
+            raise UnavailableError("Apptainer can't push. Push from Docker or Podman, or copy the SIF")
         if not (image := self.engine.find(name)):
             raise UnavailableError(f"{self.engine.name} has no {name}. Run 'goldmatrix images build' first")
         _checked(image, recipe, name, content)
         self.say(f"pushing {name}")
         output = self.require(self.engine.push(name, self.log), f"can't push {name}")
-        if content:  # for machines that reach this registry, but not the base
+        if content:  # a second name, for machines that reach this registry but not the base's
             latest = image_name(recipe, registry, "")
             self.require(self.engine.push_as(image, latest, self.log), f"can't push {latest}")
         return image.model_copy(update={"digest": re.findall("sha256:[0-9a-f]{64}", output)[-1]})
@@ -191,16 +189,19 @@ class ImageProvider:
         where = f" at '{steps[-1].strip()}'" if steps else ""
         raise UnavailableError(f"{failure}{where}{f'. {hint}' if hint else ''}:{last_lines(self.log)}")
 
-    def alone(self, name: str) -> contextlib.AbstractContextManager[object]:
-        return alone(self.cache / "locks" / short_digest([self.engine.name, name]), name, self.say)
+    def locked(self, name: str) -> contextlib.AbstractContextManager[object]:
+        return locked(self.cache / "locks" / short_digest([self.engine.name, name]), name, self.say)
 
     def _local(self, name: str, outdated: Image | None = None) -> Image | None:
+        """The image on this machine. For Apptainer, a builder's image is converted if need be."""
         found = self.engine.find(name)
-        if isinstance(self.engine, Apptainer) and found == outdated:
-            found = None
-        if not isinstance(self.engine, Apptainer) or is_sif(name) or (found and not found.converted_from):
+        if not isinstance(self.engine, Apptainer):
             return found
-        holder, original = _holder_of(name, self.builders)
+        if found == outdated:
+            found = None
+        if is_sif(name) or (found and not found.converted_from):
+            return found
+        holder, original = _find_in_builders(name, self.builders)
         if holder is None or original is None or (found and found.converted_from == original.id):
             return found
         self.say(f"making a SIF of {holder.name}'s {name}, which later runs reuse")
@@ -208,13 +209,13 @@ class ImageProvider:
         return self.engine.find(name)
 
     def _update_base(self, name: str) -> str:
-        """Returns its content, if only the registry can tell."""
-        holder, image = _holder_of(name, self.builders)
+        """Updates a base image. Returns its content id if no builder has the image, and "" otherwise."""
+        holder, image = _find_in_builders(name, self.builders)
         if isinstance(self.engine, Builder) and image is None:
-            self._try_to_pull(self.engine, name)  # its layers are part of any image that is built on it
+            self._try_to_pull(self.engine, name)  # any image on this base needs its layers anyway
             return ""
         if holder and self.rebuild and self.asks_registry:
-            replace(self, engine=holder)._pull_if_there(name, "--no-pull takes the base that is here")
+            replace(self, engine=holder)._pull_if_there(name, "--no-pull uses the local base image")
             return ""
         self._refresh(name)
         if holder or not self.asks_registry:
@@ -222,15 +223,15 @@ class ImageProvider:
         try:
             return look_up(name).content
         except UnavailableError as error:
-            self.say(f"{error}, so it may have moved")
+            self.say(f"{error}, so a newer image may be missed")
             return ""
 
     def _refresh(self, name: str) -> None:
-        """Follow a tag that has moved, if this machine has it from a registry that answers."""
+        """Pulls an image again if it came from a registry, and its tag now points to another image."""
         if not (self.asks_registry and _may_move(name)):
             return
-        holder, original = _holder_of(name, self.builders)
-        # An image with no digest was made on this machine, and is not the registry's to replace.
+        holder, original = _find_in_builders(name, self.builders)
+        # An image with no digest was built on this machine, so a pull must not replace it.
         if holder and original and original.digest:
             self._try_to_pull(holder, name)
         sif = self.engine.find(name) if isinstance(self.engine, Apptainer) else None
@@ -239,7 +240,7 @@ class ImageProvider:
         try:
             has_moved = look_up(name).digest != sif.digest
         except UnavailableError as error:
-            self.say(f"{error}, so the SIF that is here is taken")
+            self.say(f"{error}, so the cached SIF is used")
             return
         if has_moved:
             self._pulled(name)
@@ -248,9 +249,9 @@ class ImageProvider:
         self.say(f"asking its registry for {name}")
         ran = engine.pull(name, self.log)
         if ran.worked or _ANSWERED.search(ran.output):
-            self.require(ran, f"can't pull {name}")  # one that broke off was newer than the one here
+            self.require(ran, f"can't pull {name}")  # a pull that broke off means that ours is out of date
         else:
-            self.say(f"the registry doesn't give {name}, so it may have moved")
+            self.say(f"can't get {name} from its registry, so a newer image may be missed")
 
     def _pull_if_there(self, name: str, hint: str) -> Image | None:
         self.say(f"pulling {name}")

@@ -15,7 +15,7 @@ from typing import Any
 from goldmatrix.core.cell import numbers
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.files import shipped
-from goldmatrix.runtimes.base import Launch, alone, last_lines, short_digest
+from goldmatrix.runtimes.base import Launch, last_lines, locked, short_digest
 from goldmatrix.runtimes.engines.base import Container, proxies
 from goldmatrix.runtimes.images.checkout import Checkout
 from goldmatrix.runtimes.images.pip_recipe import PIP_STEPS, install, steps_digest
@@ -26,6 +26,7 @@ from goldmatrix.runtimes.packages import Packages, describe_requirements, numpy_
 from goldmatrix.runtimes.process import usable_cores
 
 _BYTES_FOR_A_JOB = 3 << 30
+_ERROR = re.compile(r": (fatal )?error\b|CMake Error|Error: ")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class SourceRecipe:
     packages: Packages
     checkout: Checkout
     toolchain: Toolchain
-    variables: Mapping[str, str]  # the user's
+    variables: Mapping[str, str]  # the source's env in matrix.yaml
     requirements: Sequence[str]  # for the build
 
     @property
@@ -46,10 +47,10 @@ class SourceRecipe:
 
     @functools.cached_property
     def ingredients(self) -> Mapping[str, Any]:
-        return {**self.packages.ingredients, **self._of_the_wheel, "steps": steps_digest(*PIP_STEPS)}
+        return {**self.packages.ingredients, **self._wheel_ingredients, "steps": steps_digest(*PIP_STEPS)}
 
     @functools.cached_property
-    def _of_the_wheel(self) -> Mapping[str, Any]:
+    def _wheel_ingredients(self) -> Mapping[str, Any]:
         return {
             "commit": self.checkout.commit,
             "patches": self.checkout.patch_digests,
@@ -79,10 +80,10 @@ class SourceRecipe:
 
     def build(self, provider: ImageProvider, name: str, labels: Mapping[str, str]) -> None:
         provider = provider.with_builder()
-        # The base brings the compilers and the headers.
-        digest = short_digest([self._of_the_wheel, labels[BASE_LABEL]])
+        # The wheel depends on the base too, which supplies the compilers and the headers.
+        digest = short_digest([self._wheel_ingredients, labels[BASE_LABEL]])
         folder = provider.cache / "wheels" / f"{self.packages.title}-{digest}"
-        with alone(folder.with_name(f"{folder.name}.lock"), "this wheel", provider.say):
+        with locked(folder.with_name(f"{folder.name}.lock"), "this wheel", provider.say):
             if folder.exists() and not provider.rebuild:
                 provider.say(f"reusing the wheel in {folder}")
             else:
@@ -92,29 +93,22 @@ class SourceRecipe:
         install(packages, libraries, provider, name, labels)
 
     def _compile(self, provider: ImageProvider, result: Path) -> None:
-        """A failure leaves its folder, for a look at CMake's logs."""
+        """A failed build's folder is kept, so that the user can read CMake's logs."""
         work, compiler_cache = provider.cache / "builds" / result.name, provider.cache / "ccache"
         shutil.rmtree(work, ignore_errors=True)
         compiler_cache.mkdir(exist_ok=True)
         provider.say(f"checking out {self.checkout.commit[:12]}")
         self.checkout.make(work / "source", provider.log)
         self._check_version(work / "source" / "version.txt")
-        toolchain = self.toolchain.stage("toolchain", provider, self.packages.index)
-        system, tools, index = (
-            System.of(toolchain, provider),
-            self._tools(work / "source"),
-            self.packages.index,
-        )
+        index = self.packages.index
+        toolchain = self.toolchain.stage("toolchain", provider, index)
+        system, tools = System.of(toolchain, provider), self._tools(work / "source")
         index.require([*system.download(work / "requirements"), *tools], "the build's tools", provider.log)
-        system.complete(work / "requirements", tools, index, provider.log)
+        system.add_missing(work / "requirements", tools, index, provider.log)
         shutil.copyfile(shipped("images") / "compile_torch.py", work / "compile_torch.py")
         provider.say(f"compiling torch, which can take hours. Its log is {provider.log}")
-        settings = {
-            **proxies(),
-            "MAX_JOBS": str(_jobs()),
-            **self._settings,
-            "CCACHE_DIR": str(compiler_cache),
-        }
+        settings = {**proxies(), "MAX_JOBS": str(_jobs()), **self._settings}
+        settings["CCACHE_DIR"] = str(compiler_cache)
         script, writable = str(work / "compile_torch.py"), [work, compiler_cache]
         # Some releases fetch parts of themselves, such as NCCL, while they build.
         launch = Launch([script], work, provider.log, settings, writable=writable, network=True)
@@ -128,7 +122,7 @@ class SourceRecipe:
         shutil.rmtree(work, ignore_errors=True)
 
     def _check_version(self, file: Path) -> None:
-        """The build is told the cell's version, so only this can show that the ref is another release."""
+        """The wheel is labelled with the cell's version, so only version.txt can reveal a wrong ref."""
         found, wanted = file.read_text().strip() if file.exists() else "", self.packages.wheel.torch
         if found and numbers(found)[:2] != numbers(wanted)[:2]:
             raise UnavailableError(
@@ -138,26 +132,25 @@ class SourceRecipe:
     def _tools(self, source: Path) -> list[str]:
         release = numbers(self.packages.wheel.torch)
         tools = ["pip", "wheel", "ninja", "six", numpy_for(self.packages.wheel), *self.requirements]
-        # CMake 4 refuses their submodules, and later setuptools lack parts of distutils.
-        tools += ["cmake<4" if release < (2, 8) else "cmake", "setuptools" + "<=59.5.0" * (release < (1, 11))]
+        tools.append("cmake<4" if release < (2, 8) else "cmake")  # CMake 4 refuses older submodules
+        # Later setuptools lack parts of distutils that old releases use.
+        tools.append("setuptools<=59.5.0" if release < (1, 11) else "setuptools")
         project, listed = source / "pyproject.toml", source / "requirements.txt"
         try:
             declared = tomllib.loads(project.read_text()).get("build-system", {}) if project.exists() else {}
         except ValueError as error:
             raise UnavailableError(f"{project}: {error}") from None
-        return [*tools, *declared.get("requires", ["--requirement", str(listed)] * listed.exists())]
+        return [*tools, *declared.get("requires", ["--requirement", str(listed)] if listed.exists() else [])]
 
 
 def _first_errors(log: Path) -> str:
-    """Other jobs, setup.py and pip go on printing long after the cause."""
+    """The log's end rarely shows the cause, because parallel jobs, setup.py and pip print long after it."""
     with log.open(errors="replace") as lines:
-        found = (
-            line.strip()[:300] for line in lines if re.search(r": (fatal )?error\b|CMake Error|Error: ", line)
-        )
+        found = (line.strip()[:300] for line in lines if _ERROR.search(line))
         return "".join(f"\n  | {line}" for line in itertools.islice(found, 4)) + "\n  | ..."
 
 
 def _jobs() -> int:
-    """A job for each core would run out of memory on most machines."""
+    """One compiler for each core would run out of memory on most machines."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return max(1, min(usable_cores(), memory // _BYTES_FOR_A_JOB))

@@ -26,8 +26,6 @@ _DESCRIBE = (
 
 
 class System(NamedTuple):
-    """What decides the wheels that an image can use."""
-
     python: str
     machine: str
     glibc: str
@@ -41,11 +39,10 @@ class System(NamedTuple):
         return cls(*json.loads(answers[-1]))
 
     def download(self, folder: Path) -> list[str]:
-        """The start of a command that gets wheels for it."""
         return [*pip_download(folder, self.python), *self._platforms()]
 
     def install(self, folder: Path) -> list[str]:
-        """The start of a command that unpacks wheels for it, without what they need."""
+        """The start of a pip command that unpacks wheels for the image, without their dependencies."""
         pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--no-user"]
         return [*pip, "--target", str(folder), "--python-version", self.python, *self._platforms()]
 
@@ -54,29 +51,23 @@ class System(NamedTuple):
         systems += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
         return [f"--platform={system}_{self.machine}" for system in systems]
 
-    def complete(self, folder: Path, asked: Sequence[str], index: Index, log: Path) -> None:
-        """Add what pip left out, since it judges a dependency's markers by its own Python and system."""
+    def add_missing(self, folder: Path, asked: Sequence[str], index: Index, log: Path) -> None:
+        """Downloads the dependencies that pip missed: it evaluates markers for its own Python and system."""
         tried: set[str] = set()
         while lacking := {name: text for name, text in self._lacking(folder, asked) if name not in tried}:
             tried.update(lacking)
             index.require([*self.download(folder), "--no-deps", *lacking.values()], ", ".join(lacking), log)
 
     def _lacking(self, folder: Path, asked: Sequence[str]) -> Iterator[tuple[str, str]]:
-        needs = {
-            canonicalize_name(wheel.name.partition("-")[0]): _needs_of(wheel)
-            for wheel in folder.glob("*.whl")
-        }
+        needs = {canonicalize_name(w.name.partition("-")[0]): _dependencies(w) for w in folder.glob("*.whl")}
         facts = {"python_version": ".".join(self.python.split(".")[:2]), "python_full_version": self.python}
         facts |= {"platform_system": "Linux", "sys_platform": "linux", "platform_machine": self.machine}
         waiting = [(text, "") for text in (*asked, *(text for texts in needs.values() for text in texts))]
         seen = set(waiting)
         while waiting:
             text, extra = waiting.pop()
-            try:
-                need = Requirement(text)
-            except InvalidRequirement:  # a path, or an option
-                continue
-            if need.marker and not need.marker.evaluate({**facts, "extra": extra}):
+            need = parse_requirement(text)
+            if need is None or (need.marker and not need.marker.evaluate({**facts, "extra": extra})):
                 continue
             name, need.marker = canonicalize_name(need.name), None
             if name not in needs:
@@ -86,9 +77,15 @@ class System(NamedTuple):
             waiting += more
 
 
-def _needs_of(wheel: Path) -> list[str]:
+def parse_requirement(text: str) -> Requirement | None:
+    """None if the text is something else that pip takes, such as a path or an option."""
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        return None
+
+
+def _dependencies(wheel: Path) -> list[str]:
     with zipfile.ZipFile(wheel) as archive:
-        metadata = next(
-            name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)
-        )
+        metadata = next(filter(re.compile(r"[^/]+\.dist-info/METADATA").fullmatch, archive.namelist()))
         return email.message_from_bytes(archive.read(metadata)).get_all("Requires-Dist", [])
