@@ -1,26 +1,11 @@
 """Reads matrix.yaml and expands it into cells."""
 
+# These imports are the package's public names.
+# ruff: noqa: F401
+# mypy: implicit-reexport
 from goldmatrix.matrix.plan import Matrix, find_matrix, require_matrix, runner_in_id
 from goldmatrix.matrix.resolve import can_exist, emulated
 from goldmatrix.matrix.runner import Runner
 from goldmatrix.matrix.schema import Images, Source, Worker, json_schema
 from goldmatrix.matrix.select import Selector
 from goldmatrix.matrix.tables import Tables, cuda_image, first_driver
-
-__all__ = [
-    "Images",
-    "Matrix",
-    "Runner",
-    "Selector",
-    "Source",
-    "Tables",
-    "Worker",
-    "can_exist",
-    "cuda_image",
-    "emulated",
-    "find_matrix",
-    "first_driver",
-    "json_schema",
-    "require_matrix",
-    "runner_in_id",
-]

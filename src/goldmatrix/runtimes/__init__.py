@@ -1,5 +1,8 @@
 """A runtime is what a cell's worker runs in: a container, a venv, or an installed interpreter."""
 
+# These imports are the package's public names.
+# ruff: noqa: F401
+# mypy: implicit-reexport
 from goldmatrix.runtimes.base import Launch, Poll, Runtime, Say, last_lines, short_digest
 from goldmatrix.runtimes.engines.apptainer import Apptainer, is_sif
 from goldmatrix.runtimes.engines.base import Builder, Container, Engine
@@ -16,38 +19,3 @@ from goldmatrix.runtimes.modules import Modules
 from goldmatrix.runtimes.packages import Index, Packages
 from goldmatrix.runtimes.process import ask, usable_cores
 from goldmatrix.runtimes.venv import find_python, prepare_venv
-
-__all__ = [
-    "Apptainer",
-    "AptRepository",
-    "Builder",
-    "Checkout",
-    "Container",
-    "Docker",
-    "Engine",
-    "ImageProvider",
-    "Index",
-    "Interpreter",
-    "Launch",
-    "Modules",
-    "Packages",
-    "PipRecipe",
-    "Podman",
-    "Poll",
-    "Recipe",
-    "Runtime",
-    "Say",
-    "SourceRecipe",
-    "Toolchain",
-    "ask",
-    "find_python",
-    "image_name",
-    "is_sif",
-    "known_content",
-    "last_lines",
-    "prepare_venv",
-    "recipe_of",
-    "short_digest",
-    "usable_cores",
-    "with_requirements",
-]

@@ -1,5 +1,8 @@
 """Locks, packs, the stores that hold the packs, and the git history of the locks."""
 
+# These imports are the package's public names.
+# ruff: noqa: F401
+# mypy: implicit-reexport
 from goldmatrix.store.archive import Archive, open_store
 from goldmatrix.store.base import FolderStore, LostError, Store
 from goldmatrix.store.bundles import SETTINGS, opened_bundle, require_whole, write_bundle
@@ -17,27 +20,3 @@ from goldmatrix.store.locks import (
     exclusive,
 )
 from goldmatrix.store.packs import read_loose
-
-__all__ = [
-    "REFERENCE",
-    "SETTINGS",
-    "Accepted",
-    "Archive",
-    "Entry",
-    "FolderStore",
-    "Golden",
-    "History",
-    "Lock",
-    "Locks",
-    "LostError",
-    "Provenance",
-    "Reference",
-    "Store",
-    "Stored",
-    "exclusive",
-    "open_store",
-    "opened_bundle",
-    "read_loose",
-    "require_whole",
-    "write_bundle",
-]
