@@ -81,7 +81,7 @@ class FolderStore:
         except FileNotFoundError:
             if not self.folder.is_dir():
                 raise UnavailableError(
-                    f"the store {self} doesn't exist. Check --store, and that its disk is mounted"
+                    f"the store {self} has no folder here. Check --store, and that its disk is mounted"
                 ) from None
             raise missing(self, pack) from None
         except OSError as error:
