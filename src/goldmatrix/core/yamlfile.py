@@ -157,6 +157,14 @@ class _Loader(yaml.SafeLoader):
         # Text that is pasted from a web page may be indented with no-break spaces.
         self.buffer = self.buffer.replace("\N{NO-BREAK SPACE}", " ")
 
+    def peek(self, index: int = 0) -> str:
+        """YAML allows a tab anywhere but in indentation. PyYAML doesn't, so its scanner is shown a space."""
+        character: str = self.buffer[self.pointer + index]
+        if character != "\t":
+            return character
+        line_so_far = self.buffer[self.pointer - self.column : self.pointer + index]
+        return " " if self.flow_level or line_so_far.strip() else character
+
 
 class _Reader:
     def __init__(self, path: Path) -> None:
@@ -185,7 +193,7 @@ class _Reader:
         mark, problem = error.problem_mark or error.context_mark, error.problem or ""
         fix = "Check the indentation, brackets and quotes."
         if "'\\t'" in problem:
-            fix = "Indent with spaces, and use no tab outside quotes."
+            fix = "Indent with spaces, not tabs."
         begun = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         return self._fault(mark.line if mark else 0, f"not valid YAML: {problem}{begun}. {fix}")
 
