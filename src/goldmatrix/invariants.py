@@ -1,7 +1,7 @@
-"""What must hold within one run, whatever the numbers are.
+"""Conditions that a case checks for itself, such as that all ranks have the same weights.
 
-They work in a case, where a broken one makes it ``failed``, and in any program that uses
-``torch.distributed``. Those that span ranks are collective: every rank calls them, and all raise alike.
+A broken one raises ``InvariantError``, which makes a case ``failed``. They also work in any program that uses
+``torch.distributed``. Every rank must call those that compare ranks, and all ranks raise the same error.
 A value is a tensor, an array or a number, or dicts, lists and tuples of them, and is compared bit for bit.
 """
 
@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from goldmatrix.portable import tensors
-from goldmatrix.worker.cases.decorator import InvariantError
+from goldmatrix.worker.cases.decorator import InvariantError, require
 from goldmatrix.worker.cases.outputs import capture
+from goldmatrix.worker.devices import KINDS
 
 __all__ = [
     "InvariantError",
@@ -29,39 +30,29 @@ __all__ = [
     "require",
 ]
 
-checked = 0  # the worker reads this, to know that a case judged something
-
-
-def require(holds: object, otherwise: str) -> None:
-    """An invariant of your own."""
-    global checked
-    checked += 1
-    if not holds:
-        raise InvariantError(otherwise)
-
 
 def equal(values: Mapping[Any, object], what: str) -> None:
-    """Within this process, such as ``{"first run": a, "rerun": b}``."""
+    """All values are equal, as in ``{"first run": a, "rerun": b}``. It needs no process group."""
     _require_equal({str(label): _digests(value) for label, value in values.items()}, what)
 
 
 def distinct(values: Mapping[Any, object], what: str) -> None:
-    """Within this process, such as the noise of each epoch or of each loader worker."""
+    """All values differ, as the noise of each epoch should. It needs no process group."""
     _require_distinct({str(label): _digests(value) for label, value in values.items()}, what)
 
 
 def equal_on_all_ranks(value: object, what: str) -> None:
-    """Such as a model's ``state_dict()``, or its gradients after they were synchronised."""
+    """All ranks have the same value, such as a model's ``state_dict()`` or its synchronised gradients."""
     _require_equal(_by_rank(_digests(value)), what)
 
 
 def distinct_across_ranks(value: object, what: str) -> None:
-    """Such as a batch, or noise. Each tensor must differ, and be large enough not to repeat by chance."""
+    """No two ranks have the same tensor, such as a batch. It must be too large to repeat by chance."""
     _require_distinct(_by_rank(_digests(value)), what)
 
 
 def equal_within_groups(value: object, group: Hashable, what: str) -> None:
-    """Equal on the ranks that give the same ``group``, and distinct between groups."""
+    """Ranks that give the same ``group`` have the same value, and different groups have different ones."""
     members: dict[str, dict[str, dict[str, str]]] = {}
     for rank, (label, digests) in _by_rank([str(group), _digests(value)]).items():
         members.setdefault(f"group {label}", {})[rank] = digests
@@ -83,7 +74,7 @@ def disjoint_and_complete(indices: Iterable[Any], total: int, what: str, *, padd
     repeated = sorted(index for index, count in counts.items() if count > 1)
     too_many = sum(counts.values()) - len(counts) > (-total % len(shards) if padded else 0)
     faults = {
-        "given out more than once": repeated * too_many,
+        "given out more than once": repeated if too_many else [],
         "given to no rank": missing,
         "out of range": foreign,
     }
@@ -111,14 +102,15 @@ def _require_distinct(digests: Mapping[str, Mapping[str, str]], what: str) -> No
 
 
 def _within(names: list[str]) -> str:
-    return "" if names in ([], ["output"]) else f", in {', '.join(names[:3])}{', ...' * (len(names) > 3)}"
+    shown = [*names[:3], "..."] if len(names) > 3 else names
+    return "" if names in ([], ["output"]) else f", in {', '.join(shown)}"
 
 
 def _by_rank(own: object) -> dict[str, Any]:
-    """Gathers JSON, since all_gather_object needs pickles and, for NCCL, a torch after 1.7."""
+    """Every rank's value. It sends JSON, since all_gather_object unpickles, and lacks NCCL in torch 1.7."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("this invariant spans ranks: use @case(ranks=...), or start a process group first")
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    device = next((name for name, kind in KINDS.items() if kind.backend == dist.get_backend()), "cpu")
 
     def gather(tensor: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]

@@ -14,7 +14,7 @@ from goldmatrix.portable.envelope import Arithmetic
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.runners.local.host import Host
 from goldmatrix.runners.local.proof import contradictions
-from goldmatrix.worker.devices.fingerprint import lacking_kernels
+from goldmatrix.worker.devices.cuda import lacking_kernels
 from support.gpus import A100, FAKE_GPU, machine_with
 from support.nvidia import compile_library
 from support.workspace import MATRIX, PRODUCT, REPOSITORY

@@ -16,18 +16,19 @@ from goldmatrix.portable.envelope import Arithmetic, Envelope, Replay
 from goldmatrix.portable.protocol import Order
 from goldmatrix.portable.tensors import Tensor
 from goldmatrix.worker.cases.collection import Case
+from goldmatrix.worker.devices import open_device
 from goldmatrix.worker.devices.switches import Switches
 from goldmatrix.worker.execute import Executor
 from support.workspace import REPOSITORY
 
 POLICY = yamlfile.load(REPOSITORY / "golden" / "tolerances.yaml", Policy).model
-SWITCHES = Switches("cpu", "strict", torch.get_num_threads())
+SWITCHES = Switches(open_device("cpu"), "strict", torch.get_num_threads())
 SETTING = Setting(POLICY, Target("x86-avx2", "strict"))
 IEEE = Arithmetic()
 
 
 class RecordedCase:
-    """It records the function's reference and envelope, and then judges runs against those."""
+    """Records the function's reference and envelope, and then judges runs against those."""
 
     def __init__(self, function, dtype, arithmetic=IEEE):
         self.case, self._arithmetic = (
@@ -35,14 +36,14 @@ class RecordedCase:
             arithmetic,
         )
         self._folder = tempfile.TemporaryDirectory()
-        self.outputs, reference = self._load(self._obey("run").digest), self._obey("reference")
+        self.outputs, reference = self._load(self._execute("run").digest), self._execute("reference")
         self.is_rerun = reference.is_rerun
         self.reference = self._load(reference.digest)
         self.envelope = Envelope.from_tensors(self._load(envelope_among(reference.envelopes, arithmetic)))
 
-    def _obey(self, task, **more):
-        executor = Executor("cpu", SWITCHES, Path(self._folder.name))
-        outcome = executor.obey(Order("", 1, task, [self._arithmetic], **more), self.case)
+    def _execute(self, task, **more):
+        executor = Executor(SWITCHES, Path(self._folder.name))
+        outcome = executor.execute(Order("", 1, task, [self._arithmetic], **more), self.case)
         SWITCHES.reset(0)
         assert outcome.message == ""
         return outcome
@@ -64,7 +65,7 @@ class RecordedCase:
             stored_envelopes={IEEE.key: self.envelope},
         )
         if with_replay and (reach := replay_reach(evidence, verdict(evidence))):
-            replay = self._obey("replay", decisions=self._obey("record").decisions, reach=reach)
+            replay = self._execute("replay", decisions=self._execute("record").decisions, reach=reach)
             evidence = dataclasses.replace(evidence, replay=Replay.from_tensors(self._load(replay.digest)))
         return verdict(evidence)
 

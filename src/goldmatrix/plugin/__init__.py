@@ -19,18 +19,11 @@ _DECLARES_CASES = re.compile(rb"from\s+goldmatrix\s+import\s+(\([^)]*|.*)\bcase\
 def pytest_addoption(parser: pytest.Parser) -> None:
     option = parser.getgroup("goldmatrix").addoption
     option("--update-golden", action="store_true", help="Record the goldens of the tests that pass.")
-    option("--golden-reason", metavar="TEXT", default="", help="Why. Replacing a golden needs it.")
-    option("--golden-dir", metavar="DIR", help="The locks. Default: golden/ in the project's root.")
-    option("--golden-store", metavar="URL_OR_DIR", help="The packs. Default: as for goldmatrix run.")
-    option(
-        "--golden-new-reference", action="store_true", help="Compute the references of @case functions again."
-    )
-    option(
-        "--golden-precision",
-        choices=PRECISIONS,
-        default="default",
-        help="The mode to run @case functions in.",
-    )
+    option("--golden-reason", metavar="TEXT", default="", help="Why a golden is being replaced.")
+    option("--golden-dir", metavar="DIR", help="The folder of the locks. Default: golden/.")
+    option("--golden-store", metavar="URL_OR_DIR", help="The store. Default: as for goldmatrix run.")
+    option("--golden-new-reference", action="store_true", help="Recompute the references of @case functions.")
+    option("--golden-precision", choices=PRECISIONS, default="default", help="The mode of @case functions.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -40,13 +33,13 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def golden(request: pytest.FixtureRequest) -> Golden:
-    """golden.check(tensors) holds them against their golden for this architecture."""
+    """golden.check(tensors) compares the tensors with their golden for this architecture."""
     return Golden(request.node)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    """A suite that is named on the command line. A file that pytest would find by itself stays a test."""
+    """Collects a suite that is named on the command line, unless its name makes it an ordinary test file."""
     is_test = any(map(module_path.match, parent.config.getini("python_files")))
     if is_test or not _DECLARES_CASES.search(module_path.read_bytes()):
         return None
@@ -55,7 +48,7 @@ def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """A report is all that reaches the main process from an xdist worker."""
+    """Attaches a test's checks to its report, which is all that an xdist worker sends to the main process."""
     report = yield
     if checks := item.stash.get(CHECKS, None):
         vars(report)["goldmatrix"] = checks

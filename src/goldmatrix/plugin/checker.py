@@ -20,10 +20,10 @@ from goldmatrix.goldens.recorder import Recorder
 from goldmatrix.goldens.update import arithmetics_to_store, stamp_of
 from goldmatrix.judge.reasons import HOW_TO_ALLOW
 from goldmatrix.plugin.config import PluginConfig, in_pytest_options
-from goldmatrix.plugin.in_process import InProcess, judge_case
-from goldmatrix.portable import protocol
+from goldmatrix.plugin.in_process import InProcessWorker, judge_case
 from goldmatrix.portable.fingerprint import Fingerprint
-from goldmatrix.portable.tensors import DTYPES, Array, blank, save
+from goldmatrix.portable.protocol import CaseInfo, Order, Outcome
+from goldmatrix.portable.tensors import DTYPES, Array, Tensors, blank, save
 from goldmatrix.project.project import Project
 from goldmatrix.report import wording
 from goldmatrix.run.context import RunContext
@@ -32,20 +32,22 @@ from goldmatrix.run.references import References
 from goldmatrix.store import Locks
 from goldmatrix.worker.cases.collection import Case, load_suite
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
-from goldmatrix.worker.cases.outputs import capture, flatten
+from goldmatrix.worker.cases.outputs import capture
+from goldmatrix.worker.devices import KINDS
 from goldmatrix.worker.devices.fingerprint import fingerprint
 from goldmatrix.worker.devices.switches import precision_in_force
+from goldmatrix.worker.tree import leaves
 
 Arrays = dict[str, Array]
 
 
 @dataclasses.dataclass
 class Checked:
-    word: str  # its verdict, or in an update, what that does with it
+    word: str  # the verdict, or with --update-golden, the action
     fails: bool
     lines: Sequence[str]
     title: str = ""
-    cell: str = ""  # as JSON, if it is to be recorded
+    cell: str = ""  # the CellResult as JSON, if it is to be recorded
     recording_options: str = ""  # the options of pytest that would record it
     has_wrong_numbers: bool = False
     error: BaseException | None = None
@@ -64,35 +66,28 @@ class Checked:
 class Checker:
     def __init__(self, config: PluginConfig) -> None:
         self._config, self._options = config, config.options
-        self._folder, self._is_updating = config.folder, config.is_updating
-        (config.folder / TENSORS_FOLDER).mkdir(exist_ok=True)
+        self._tensors, self._is_updating = config.folder / TENSORS_FOLDER, config.is_updating
+        self._tensors.mkdir(exist_ok=True)
 
     @functools.cached_property
     def _context(self) -> RunContext:
-        # Only a folder that was named must exist.
+        # The golden folder may be missing, unless --golden-dir named it.
         project = Project(self._options, writing=self._is_updating or not self._config.names_golden_folder)
-        references = References(
-            0, self._options.new_reference, arithmetics_to_store(project) if self._is_updating else None
-        )
-        return RunContext(
-            project, self._options, {}, self._folder, Locks(project.golden), Gates(), references
-        )
+        arithmetics = arithmetics_to_store(project) if self._is_updating else None
+        references, locks = References(0, self._options.new_reference, arithmetics), Locks(project.golden)
+        return RunContext(project, self._options, {}, self._config.folder, locks, Gates(), references)
 
     @functools.cached_property
     def _dry_run(self) -> Recorder:
         """Tells at once what the main process will refuse to record, so that the test can fail."""
-        return Recorder(
-            self._context.project,
-            self._folder / TENSORS_FOLDER,
-            stamp_of(self._options),
-            self._options.new_reference,
-        )
+        stamp = stamp_of(self._options)
+        return Recorder(self._context.project, self._tensors, stamp, self._options.new_reference)
 
     @functools.cached_property
-    def _worker(self) -> InProcess:
+    def _worker(self) -> InProcessWorker:
         settings, root = self._context.project.local.worker, self._context.project.root
         sys.path[1:1] = [str(within(root, name)) for name in settings.pythonpath]
-        return InProcess(self._options.precision[0], self._folder / TENSORS_FOLDER)
+        return InProcessWorker(self._options.precision[0], self._tensors)
 
     def load(self, suite: Path) -> list[Case]:
         self._worker.suites[suite.stem] = str(suite)
@@ -105,17 +100,16 @@ class Checker:
         return sorted(locks.recorded(target, suite.stem).keys() - {case.id for case in cases})
 
     def judge_gone(self, case_id: str) -> Checked:
-        info = protocol.CaseInfo(case_id, "", "", False, None, 1)
-        return self._judge(info, self._worker.fingerprint, lambda _: protocol.Outcome(case_id, "gone", 0.0))
+        info = CaseInfo(case_id, "", "", False, None, 1)
+        return self._judge(info, self._worker.fingerprint, lambda _: Outcome(case_id, "gone", 0.0))
 
     def run(self, case: Case) -> Checked:
         self._worker.error = None
-        obey = functools.partial(self._worker.obey, case=case)
-        checked = self._judge(case.info(), self._worker.fingerprint, obey)
-        # Wrong numbers matter more than a reference that raised.
-        return (
-            checked if checked.has_wrong_numbers else dataclasses.replace(checked, error=self._worker.error)
-        )
+        execute = functools.partial(self._worker.execute, case=case)
+        checked = self._judge(case.info(), self._worker.fingerprint, execute)
+        if not checked.has_wrong_numbers:  # those matter more than an exception in the reference
+            checked.error = self._worker.error
+        return checked
 
     def check(
         self,
@@ -133,36 +127,25 @@ class Checker:
             blanks = blank(outputs, allowed_blanks(allow))
         except DefinitionError as error:
             return Checked("error", True, [str(error)], case_id)
-        digest = save(self._folder / TENSORS_FOLDER, outputs)
-        outcome = protocol.Outcome(case_id, "ok", 0.0, digest=digest, blank=blanks)
-        devices = (
-            [torch.device(device)]
-            if device
-            else [v.device for _, v in flatten(tensors) if torch.is_tensor(v)]
-        )
-        if other := [found.type for found in devices if found.type not in ("cpu", "cuda")]:
-            return Checked(
-                "error", True, [f"goldmatrix has no goldens for {other[0]}, only for CPUs and GPUs"], case_id
-            )
-        found = _with_current_settings("cuda" if any(found.type == "cuda" for found in devices) else "cpu")
-        info = protocol.CaseInfo(case_id, precision, "", False, None, 1)
-        checked = self._judge(info, found, lambda _: outcome)
-        lines = [
-            line.replace(HOW_TO_ALLOW, 'add allow="empty" or allow="nonfinite"') for line in checked.lines
-        ]
-        return dataclasses.replace(checked, lines=lines)
+        digest = save(self._tensors, outputs)
+        outcome = Outcome(case_id, "ok", 0.0, digest=digest, blank=blanks)
+        devices = [torch.device(device)] if device else [t.device for t in leaves(tensors, torch.Tensor)]
+        kinds = [found.type for found in devices if found.type != "cpu"] or ["cpu"]
+        if unknown := [kind for kind in kinds if kind not in KINDS]:
+            message = f"goldmatrix has no goldens for {unknown[0]}, only for CPUs and GPUs"
+            return Checked("error", True, [message], case_id)
+        info = CaseInfo(case_id, precision, "", False, None, 1)
+        checked = self._judge(info, _with_current_settings(kinds[0]), lambda _: outcome)
+        advice = 'add allow="empty" or allow="nonfinite"'
+        checked.lines = [line.replace(HOW_TO_ALLOW, advice) for line in checked.lines]
+        return checked
 
-    def _judge(
-        self,
-        info: protocol.CaseInfo,
-        found: Fingerprint,
-        obey: Callable[[protocol.Order], protocol.Outcome],
-    ) -> Checked:
+    def _judge(self, info: CaseInfo, found: Fingerprint, execute: Callable[[Order], Outcome]) -> Checked:
         try:
-            cell = judge_case(self._context, info, found, obey)
+            cell = judge_case(self._context, info, found, execute)
             if not (cell.complete and cell.cases):
                 return Checked("unjudged", True, cell.reason.splitlines(), info.id)
-            # A stack that fails one of its own checks fails every case.
+            # The cell also lists the checks of the stack itself. If one of those failed, report it instead.
             cell.cases = [next(filter(self._context.gates.fail, cell.cases), cell.cases[-1])]
             return self._tried_recording(cell) if self._is_updating else self._concluded(cell)
         except GoldmatrixError as error:
@@ -172,46 +155,44 @@ class Checker:
         (case,) = cell.cases
         fails = cell.status == "failed" or case.verdict == "unproved"
         checked = Checked(case.verdict, fails, wording.findings(case), f"{case.id}  {cell.target}")
-        is_wrong = case.verdict == "error" or any(
-            c.fault and c.against == "reference" for c in case.comparisons
-        )
+        faults = [c for c in case.comparisons if c.fault]
+        is_wrong = case.verdict == "error" or any(c.against == "reference" for c in faults)
         if case.verdict == "stale" or (fails and case.produced and not (case.produced.blank or is_wrong)):
-            needs_reason = case.has_golden or case.verdict == "stale"
-            checked.recording_options = (
-                "--update-golden --golden-reason WHY" if needs_reason else "--update-golden"
-            )
-        checked.has_wrong_numbers = any(c.fault for c in case.comparisons)
+            checked.recording_options = "--update-golden"
+            if case.has_golden or case.verdict == "stale":
+                checked.recording_options += " --golden-reason WHY"
+        checked.has_wrong_numbers = bool(faults)
         checked.arrays = functools.partial(self._arrays, cell)
         return checked
 
     def _tried_recording(self, cell: CellResult) -> Checked:
         as_json = cell.model_dump_json()
         (change,) = self._dry_run.record(cell)
-        lines = change.reason.splitlines()
-        return Checked(
-            change.action, change.action == "refused", lines, f"{change.case}  {cell.target}", as_json
-        )
+        lines, title = change.reason.splitlines(), f"{change.case}  {cell.target}"
+        return Checked(change.action, change.action == "refused", lines, title, as_json)
 
     def _arrays(self, cell: CellResult) -> tuple[Arrays, Arrays]:
         """The outputs, and their golden or else their reference."""
         (case,), project = cell.cases, self._context.project
         if case.produced is None:
             return {}, {}
-        loader = EvidenceLoader(project, self._context.locks, cell, self._folder / TENSORS_FOLDER)
+        loader = EvidenceLoader(project, self._context.locks, cell, self._tensors)
         evidence = loader.evidence(case.id, case.produced)
         expected = evidence.golden or evidence.stored or evidence.computed
-        outputs, wanted = evidence.outputs, expected.tensors if expected else {}
-        first, second = (
-            {n: t.values().reshape(t.data.shape) for n, t in side.items()} for side in (outputs, wanted)
-        )
-        return first, second
+        return _as_arrays(evidence.outputs), _as_arrays(expected.tensors if expected else {})
 
 
-_fingerprint = functools.cache(fingerprint)
+def _as_arrays(tensors: Tensors) -> Arrays:
+    return {name: tensor.values().reshape(tensor.data.shape) for name, tensor in tensors.items()}
 
 
-def _with_current_settings(device: str) -> Fingerprint:
+@functools.cache
+def _fingerprint(kind: str) -> Fingerprint:
+    return fingerprint(KINDS[kind]())
+
+
+def _with_current_settings(kind: str) -> Fingerprint:
     """A test sets torch's switches itself, so they are only read here."""
-    found = _fingerprint(device)
-    precision = precision_in_force() if Target(found.architecture, "").has_tf32 else "strict"
+    found = _fingerprint(kind)
+    precision = precision_in_force(Target(found.architecture, "").has_tf32)
     return dataclasses.replace(found, precision=precision, threads=torch.get_num_threads(), probe={})

@@ -1,4 +1,4 @@
-"""What one pytest process was asked for, and the folders that it uses."""
+"""The plugin's options and folders, in one pytest process."""
 
 import functools
 import re
@@ -23,11 +23,11 @@ class PluginConfig:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self.is_updating = config, bool(config.getoption("update_golden"))
         self.names_golden_folder = bool(config.getoption("golden_dir"))
-        self.from_main: dict[str, str] = getattr(config, "workerinput", {})  # empty but in an xdist worker
+        self.from_main: dict[str, str] = getattr(config, "workerinput", {})  # only set in an xdist worker
 
     @functools.cached_property
     def root(self) -> Path:
-        """Without a configuration file, pytest's own root depends on where it was started."""
+        """The project's root. Without a configuration file, pytest's rootdir depends on where it started."""
         start = self._config.rootpath
         marks = (*MATRIX_FILES, "golden", ".git")
         found = (f for f in (start, *start.parents) if any((f / mark).exists() for mark in marks))
@@ -35,7 +35,7 @@ class PluginConfig:
 
     @functools.cached_property
     def folder(self) -> Path:
-        """It holds the tensors. In an update, xdist's workers use the main process's."""
+        """A temporary folder for tensors. In an update, xdist's workers share that of the main process."""
         if shared := self.from_main.get("goldmatrix_folder"):
             return Path(shared)
         folder = Path(tempfile.mkdtemp(prefix="goldmatrix-"))

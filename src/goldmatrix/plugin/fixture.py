@@ -38,9 +38,7 @@ class Golden:
         __tracebackhide__ = True
         label = name or (str(self._names.count("") + 1) if "" in self._names else "")
         if name and (name in self._names or not re.fullmatch(r"(?!\d+$)[\w.-]{1,200}", name)):
-            raise ValueError(
-                f"{name!r} can't name this check. Give each its own, of letters, digits and '_.-'"
-            )
+            raise ValueError(f"each check needs a unique name of letters, digits and '_.-', not {name!r}")
         self._names.append(name)
         outcome = self._session.checker.check(self._case_id(label), tensors, dtype, device, allow)
         self._item.stash.setdefault(CHECKS, []).append((outcome.word, outcome.cell))
@@ -50,7 +48,7 @@ class Golden:
             warnings.warn(outcome.message(self._item), stacklevel=2)
 
     def _case_id(self, label: str) -> str:
-        """Not pytest's node id, which changes with its root and with xdist's groups."""
+        """pytest's node id is no use here, because it changes with the rootdir and with xdist's groups."""
         file = os.path.relpath(self._item.path.with_suffix(""), self._session.config.root)
         suite = re.sub(r"[^\w.+ -]", "_", file.replace(os.sep, ".")).lstrip(".")
         classes = [node.name for node in self._item.listchain() if isinstance(node, pytest.Class)]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from goldmatrix.plugin.checker import Checker
 
 SESSION = pytest.StashKey["GoldenSession"]()
-# Of one test: each check's verdict or action, and in an update, its cell as JSON.
+# The checks that a test made, each as (Checked.word, Checked.cell).
 CHECKS = pytest.StashKey[list[tuple[str, str]]]()
 
 
@@ -23,7 +23,7 @@ class GoldenSession:
         self._counts, self._lines = Counter[str](), list[str]()
         self._cells: dict[str, list[str]] = {}  # by test
         self._not_passed: set[str] = set()
-        self._proves: dict[str, bool] = {}  # by file
+        self._proves: dict[str, bool] = {}  # by file: whether any of its checks was conclusive
 
     @functools.cached_property
     def checker(self) -> "Checker":
@@ -57,7 +57,7 @@ class GoldenSession:
             return
         cells = [cell for test, own in self._cells.items() if test not in self._not_passed for cell in own]
         if exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-            self._counts, self._lines = Counter(), ["The session was cut short, so no golden was changed."]
+            self._counts, self._lines = Counter(), ["The session was interrupted, so no golden was changed."]
         elif not self._record(cells):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -70,9 +70,8 @@ class GoldenSession:
         unrecorded, self._counts = self._counts.total() - len(cells), Counter()
         results = Results(cells=list(map(CellResult.model_validate_json, cells)))
         try:
-            done = record(
-                Project(self.config.options, writing=True), self.config.options, results, self.config.folder
-            )
+            options = self.config.options
+            done = record(Project(options, writing=True), options, results, self.config.folder)
         except (GoldmatrixError, OSError) as error:
             self._lines.append(f"Recording failed: {error}")
             return False

@@ -1,4 +1,4 @@
-"""A suite's ``@case`` functions as pytest's items, so that they can be debugged."""
+"""Collects a suite's ``@case`` functions as pytest items, so that they can be debugged."""
 
 import os
 from collections.abc import Iterator
@@ -54,15 +54,15 @@ class CaseItem(pytest.Item):
         if outcome.fails and outcome.error:
             raise outcome.error  # with its traceback, so that --pdb stops inside the case
         if outcome.fails:
+            # With --pdb, the user can inspect these two variables.
             outputs, expected = outcome.arrays() if self.config.getoption("usepdb") else ({}, {})  # noqa: RUF059
             pytest.fail(outcome.message(self), pytrace=False)
         if outcome.word in ("known", "skipped", "inconclusive"):
-            (pytest.xfail if outcome.word == "known" else pytest.skip)(
-                f"{outcome.word}: {' '.join(outcome.lines[:1])}"
-            )
+            end = pytest.xfail if outcome.word == "known" else pytest.skip
+            end(f"{outcome.word}: {' '.join(outcome.lines[:1])}")
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        """From the case's own frame on."""
+        """Starts the traceback at the case's own frame, and masks secrets in it."""
         excinfo.traceback = excinfo.traceback.cut(path=self.path)
         shown = super().repr_failure(excinfo, style)
         masked = Mask(os.environ)(str(shown))

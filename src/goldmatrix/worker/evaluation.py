@@ -1,41 +1,36 @@
-"""One call of a case's function, from a clean state."""
+"""Calls a case's function once, from a clean state."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
 
-import torch
+import numpy as np
 
-from goldmatrix import invariants
 from goldmatrix.portable import tensors
-from goldmatrix.portable.protocol import INVARIANTS_OUTPUT
+from goldmatrix.portable.envelope import Envelope
+from goldmatrix.portable.protocol import INVARIANTS_OUTPUT, Outcome
 from goldmatrix.portable.tensors import Tensors
+from goldmatrix.worker.cases import decorator
 from goldmatrix.worker.cases.collection import Case
-from goldmatrix.worker.cases.context import Context
-from goldmatrix.worker.cases.outputs import capture, from_numpy
+from goldmatrix.worker.cases.context import Context, Jitter
+from goldmatrix.worker.cases.outputs import capture, flatten
 from goldmatrix.worker.cases.random_stream import seed_of
-from goldmatrix.worker.devices.gpu_use import GpuUse
 from goldmatrix.worker.devices.switches import Switches
-
-if TYPE_CHECKING:
-    from goldmatrix.worker.reference.rough_envelope import Jitter
 
 
 class Run(NamedTuple):
     outputs: Tensors
-    inputs: str = ""
-    figures: dict[str, float | str] = {}  # noqa: RUF012
-    invariants: int = 0
-    from_numpy: tuple[str, ...] = ()
-    blank: tuple[str, ...] = ()  # the outputs that hold no finite value, though the case doesn't allow that
+    outcome: Outcome  # without its time and digests, which the executor adds
+    from_numpy: Sequence[str] = ()  # the outputs that are NumPy arrays
     has_float_inputs: bool = False
-    ways: tuple[tuple[str, ...], ...] = ()  # the names that each call of t.alike got
-    left_gpu_idle: bool = False
+    envelopes: Mapping[str, Envelope] = {}
+    decisions: Tensors | None = None  # at the branch points, if they were recorded
 
 
-class Evaluator:
-    def __init__(self, device: str, switches: Switches, rank: int, world_size: int) -> None:
-        self._device, self._switches, self._rank, self._world_size = device, switches, rank, world_size
+class Evaluator(NamedTuple):
+    switches: Switches
+    rank: int = 0
+    world_size: int = 1
 
     def evaluate(
         self,
@@ -47,40 +42,42 @@ class Evaluator:
         seed_offset: int = 0,
         jitter: Jitter | None = None,
     ) -> Run:
-        self._switches.reset(seed_of(case.id) + seed_offset, keep_denormals=reference)
-        invariants.checked = 0
-        gpu = GpuUse(self._device) if self._device != "cpu" else None
+        self.switches.reset(seed_of(case.id) + seed_offset, keep_denormals=reference)
+        decorator.invariants_checked = 0
+        device = self.switches.device
+        usage = device.watch_usage()
         t = Context(
             case.id,
             case.dtype,
-            self._device,
+            device.name,
             reference=reference,
-            rank=self._rank,
-            world_size=self._world_size,
+            rank=self.rank,
+            world_size=self.world_size,
             jitter=jitter,
-            on_input=gpu.note_input if gpu else None,
+            on_input=usage.note_input,
         )
         try:
-            with self._switches.hardware(), mode:
+            with device.arithmetic(), mode:
                 returned = function(t, **case.params)
-            if gpu:
-                torch.cuda.synchronize()  # so that a failed kernel is blamed on this case
-            left_gpu_idle = gpu is not None and gpu.was_idle(returned)
-            outputs = capture(
-                {INVARIANTS_OUTPUT: True} if returned is None and invariants.checked else returned
-            )
+            device.synchronize()  # so that a failed kernel is blamed on this case
+            left_gpu_idle = usage.was_idle(returned)
+            if returned is None and decorator.invariants_checked:
+                returned = {INVARIANTS_OUTPUT: True}
+            outputs = capture(returned)
         finally:
             inputs = t._close()
         if not reference:
-            self._switches.denormals.require_unchanged()
-        return Run(
-            outputs,
-            inputs,
-            t._figures,
-            invariants.checked,
-            tuple(from_numpy(returned)),
-            () if reference else tuple(tensors.blank(outputs, t._allowed)),
-            t._has_float_inputs,
-            tuple(t._ways),
-            left_gpu_idle,
+            self.switches.denormals.require_unchanged()
+        outcome = Outcome(
+            case.id,
+            "ok",
+            0.0,
+            inputs=inputs,
+            figures=t._figures,
+            invariants=decorator.invariants_checked,
+            blank=() if reference else tensors.blank(outputs, t._allowed),
+            ways=t._ways,
+            left_gpu_idle=left_gpu_idle,
         )
+        from_numpy = [name for name, y in flatten(returned) if isinstance(y, (np.ndarray, np.generic))]
+        return Run(outputs, outcome, from_numpy, t._has_float_inputs)

@@ -1,4 +1,4 @@
-"""The worker process: report what is here, wait for orders, carry them out."""
+"""The worker process: it reports its fingerprint and its cases, waits for orders, and executes them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Callable, Collection
+from typing import Callable
 
 from goldmatrix.portable import protocol
 from goldmatrix.portable.protocol import Event, Job, Order, Ready, Refused, Started
@@ -33,7 +33,7 @@ def main(folder: Path) -> None:
     with (folder / protocol.EVENTS_FILE).open("a", encoding="utf-8", buffering=1) as events:
 
         def log(event: Event) -> None:
-            events.write(json.dumps(masked_json(event, mask)) + "\n")
+            events.write(masked_json(event, mask) + "\n")
 
         try:
             _serve(job, folder, log)
@@ -47,12 +47,13 @@ def main(folder: Path) -> None:
 
 
 def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
-    gc.disable()  # it would take a quarter of the time that torch needs to load, and find nothing
+    gc.disable()  # torch's objects are no garbage. Never scanning them saves a short run 6% of its time.
     # Imported here, so that a stack whose torch doesn't load is reported like any other fault.
     import torch
 
     from goldmatrix.worker.cases.collection import load_suite
-    from goldmatrix.worker.devices.fingerprint import gpu_fault, survey
+    from goldmatrix.worker.devices import KINDS, open_device
+    from goldmatrix.worker.devices.fingerprint import cell_fingerprint
     from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
     from goldmatrix.worker.execute import Executor, describe
     from goldmatrix.worker.ranks import Ranks
@@ -60,15 +61,16 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     gc.freeze()
     gc.enable()
     parent = os.getppid()
-    device = job.device if job.device != "best" else "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and (obstacle := _gpu_obstacle()):
-        return log(Refused(obstacle, False))
     if job.emulated and not HAS_DISPATCH_MODES:
         return log(Refused(f"emulation needs torch 2.0 or later, and this is {torch.__version__}", False))
-    switches = Switches(device, job.precision, job.threads, job.emulated)
-    found = survey(device, switches)
-    if job.device == "best" and device == "cpu" and (torch.version.cuda or torch.version.hip):
-        found = dataclasses.replace(found, gpu_fault=gpu_fault() or "it finds no GPU")
+    device = open_device(job.device, job.emulated)
+    if obstacle := device.obstacle():
+        return log(Refused(obstacle, False))
+    switches = Switches(device, job.precision, job.threads)
+    found = cell_fingerprint(switches)
+    if job.device == "best" and found.on_cpu:
+        faults = (kind.why_unavailable() for kind in KINDS.values())
+        found = dataclasses.replace(found, gpu_fault=next(filter(None, faults), ""))
 
     sys.path[1:1] = job.pythonpath
     sys.dont_write_bytecode = True
@@ -78,47 +80,31 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
             cases.update({case.id: case for case in load_suite(name, Path(path))})
         except (ImportError, AttributeError, SyntaxError, OSError, RuntimeError) as error:
             traceback.print_exc()
-            unloadable[name] = describe(error)  # another stack may well load it
+            unloadable[name] = describe(error)  # not the user's fault: another stack may load it
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             return log(Refused(describe(error), True))
         switches.denormals.note(f"once the suite {name} is imported")
     found = dataclasses.replace(found, flushes_denormals=switches.denormals.cause)
-    if fault := _unfit_id(cases):
-        return log(Refused(fault, True))
+    for case_id in cases:
+        # An id seeds the inputs and goes into git, so it can't be masked.
+        if holds_secret(case_id, os.environ) or encodable(case_id) != case_id:
+            fault = f"the id {case_id} holds a secret or an undecodable character."
+            advice = "Give its parameter a short name, and look the value up inside the case."
+            return log(Refused(f"{fault} {advice}", True))
     log(Ready(found, [case.info() for case in cases.values()], unloadable))
 
-    executor = Executor(device, switches, Path(job.tensors))
-    ranks = Ranks(dataclasses.replace(job, device=device, precision=switches.precision))
+    executor = Executor(switches, Path(job.tensors))
+    ranks = Ranks(dataclasses.replace(job, device=device.type, precision=switches.precision))
     for order in _await_orders(folder / protocol.ORDERS_FILE, parent):
         signal.alarm(math.ceil(order.seconds) + _ORPHAN_SECONDS)
         log(Started(order.case))
         case = cases[order.case]
-        outcome = (ranks if case.group else executor).obey(order, case)
+        outcome = (ranks if case.group else executor).execute(order, case)
         log(outcome)
-        if os.getppid() != parent or (outcome.status != "ok" and device == "cuda" and _is_poisoned()):
+        if os.getppid() != parent or (outcome.status != "ok" and device.is_broken()):
             break
     return ranks.stop()
-
-
-def _unfit_id(ids: Collection[str]) -> str:
-    """An id seeds the inputs and goes into git, so it can't be masked."""
-    together = "\n".join(ids)
-    if not holds_secret(together, os.environ) and encodable(together) == together:
-        return ""
-    unfit = next(i for i in ids if holds_secret(i, os.environ) or encodable(i) != i)
-    return (
-        f"the id {unfit} holds a secret or an undecodable character. "
-        "Give its parameter a short name, and look the value up inside the case."
-    )
-
-
-def _gpu_obstacle() -> str:
-    from goldmatrix.worker.devices.fingerprint import gpu_fault, lacking_kernels
-
-    if fault := gpu_fault():
-        return f"this cell needs a GPU, but its torch can use none: {fault}"
-    return lacking_kernels()
 
 
 def _await_orders(path: Path, parent: int) -> list[Order]:
@@ -128,15 +114,3 @@ def _await_orders(path: Path, parent: int) -> list[Order]:
             return []
         time.sleep(0.002)
     return [Order.from_json(fields) for fields in json.loads(path.read_text(encoding="utf-8"))]
-
-
-def _is_poisoned() -> bool:
-    """After a device-side assert or an illegal access, every CUDA call in this process fails."""
-    import torch
-
-    try:
-        torch.cuda.empty_cache()
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False

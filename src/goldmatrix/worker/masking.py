@@ -1,38 +1,18 @@
-"""The one place where a case's text is masked, on its way to the event log and the results."""
+"""Masks secrets in an event, which is the only way that a case's text reaches the results."""
 
-from __future__ import annotations
-
-from typing import Any, Callable
+import json
 
 from goldmatrix.portable.protocol import Event, event_to_json
 from goldmatrix.portable.secrets import Mask, encodable
+from goldmatrix.worker.tree import map_leaves
 
-# The controller matches these against its own, so a variable's value must not change them.
-_IDENTIFIERS = {
-    "event",
-    "case",
-    "cases",
-    "status",
-    "digest",
-    "inputs",
-    "envelopes",
-    "decisions",
-    "fingerprint",
-}
+# The controller looks these fields up or compares them, so masking must not change them.
+_UNMASKED = {"event", "case", "cases", "status", "digest", "inputs", "envelopes", "decisions", "fingerprint"}
 
 
-def masked_json(event: Event, mask: Mask) -> dict[str, Any]:
-    return {
-        name: value and _each_text(value, encodable if name in _IDENTIFIERS else mask)
+def masked_json(event: Event, mask: Mask) -> str:
+    fields = {
+        name: map_leaves(encodable if name in _UNMASKED else mask, value, str, keys=True)
         for name, value in event_to_json(event).items()
     }
-
-
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, dict):
-        return {_each_text(key, change): _each_text(item, change) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_each_text(item, change) for item in value]
-    return value
+    return json.dumps(fields)

@@ -1,51 +1,65 @@
-"""What the dispatch modes that watch a case share. Only torch 2.0 and later can import this."""
+"""The base of the dispatch modes, which intercept each operator of a case. It needs torch 2.0."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, Sequence
+import functools
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from goldmatrix.worker.reference.operators import is_view, name_of, written_arguments
+from goldmatrix.worker.tree import leaves, map_leaves
 
+# A dispatch mode sees these functions only as the operators that they consist of.
+RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, torch.Tensor) and has_memory(value):
-        yield value
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    return [tensor for tensor in leaves(tree, torch.Tensor) if has_memory(tensor)]
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: object) -> Any:
+    return map_leaves(lambda tensor: change(tensor) if has_memory(tensor) else tensor, tree, torch.Tensor)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Of the usual kind. Forward-mode AD passes zeros that have none, and touching them ends the process."""
+    """Whether it is an ordinary dense tensor. Reading one of forward-mode AD's zero tensors would crash."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     return is_dense and not tensor._is_zerotensor()
-
-
-def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: object) -> object:
-    if isinstance(value, (list, tuple)):
-        return [map_tensors(change, item) for item in value]
-    return next(map(change, tensors_in(value)), value)
 
 
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@functools.lru_cache(maxsize=None)  # reading a schema at every call makes references 7% slower
+class _Schema:
+    def __init__(self, operator: Any) -> None:
+        schema = operator._schema
+        # An operator has the same name as its in-place and foreach forms.
+        self.name: str = schema.name.partition("::")[2].replace("_foreach_", "").rstrip("_")
+        self.arguments = [argument.name for argument in schema.arguments]
+        self.written = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
+        if "batch_norm" in self.name and "backward" not in self.name:
+            self.written |= {"running_mean", "running_var"}  # the schema omits that they are updated
+        returns_alias = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+        self.is_view = returns_alias or torch.Tag.inplace_view in operator.tags
+
+
 class Call:
     """One call of an operator, with its arguments by name."""
 
     def __init__(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.operator = operator
-        self._positional = [argument.name for argument in operator._schema.arguments[: len(args)]]
+        schema = _Schema(operator)
+        self.operator, self.name, self._positional = operator, schema.name, schema.arguments[: len(args)]
         self.arguments = {**dict(zip(self._positional, args)), **kwargs}
-        names = written_arguments(operator)
-        self.written = {name: value for name, value in self.arguments.items() if name in names}
-        self.read = {name: value for name, value in self.arguments.items() if name not in names}
+        self.written = {name: value for name, value in self.arguments.items() if name in schema.written}
+        self.read = {name: value for name, value in self.arguments.items() if name not in schema.written}
+
+    @property
+    def is_seeded(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.operator.tags
 
     def with_defaults(self) -> dict[str, Any]:
         return {**{a.name: a.default_value for a in self.operator._schema.arguments}, **self.arguments}
@@ -56,7 +70,7 @@ class Call:
 
 
 class OperatorMode(TorchDispatchMode):
-    """Sees every operator that computes, forward and backward."""
+    """Calls ``on_call`` for every operator but views, in the forward and the backward pass."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -70,20 +84,20 @@ class OperatorMode(TorchDispatchMode):
         if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if name_of(func) == "_euclidean_dist":
+        if _Schema(func).name == "_euclidean_dist":
             with self:
                 return _expanded_distance(*args)
-        if is_view(func):
+        if _Schema(func).is_view:
             return func(*args, **kwargs)
         return self.on_call(Call(func, args, kwargs))
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it means importing it, which takes seconds
+        return False  # otherwise torch imports Dynamo, which takes seconds
 
 
 def _expanded_distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """What cdist does inside one operator. Near zero, its cancellation is all of the error."""
+    """Spells out cdist's kernel, so that modes see the subtraction that causes its error near zero."""
     squares = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2)
     left, right = (m.reshape(-1, *m.shape[-2:]) for m in (a, b.transpose(-1, -2)))
     return (squares - 2 * torch.bmm(left, right).view(squares.shape)).abs().sqrt()

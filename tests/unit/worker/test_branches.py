@@ -8,12 +8,12 @@ import torch
 from goldmatrix.portable.envelope import Arithmetic
 from goldmatrix.worker.cases.context import Context
 from goldmatrix.worker.cases.outputs import capture
-from goldmatrix.worker.reference.branches import Branches, Following
+from goldmatrix.worker.reference.branches import Branches, RecordingMode
 from goldmatrix.worker.reference.replay import replayed
 
 
 @pytest.mark.parametrize(
-    "jump",
+    "branch_point",
     [
         torch.abs,
         torch.nn.functional.leaky_relu,
@@ -25,16 +25,16 @@ from goldmatrix.worker.reference.replay import replayed
         lambda x: x.topk(3).values,
     ],
 )
-def test_each_kind_of_jump_is_replayed(jump):
+def test_each_kind_of_branch_point_is_replayed(branch_point):
     def gradient(mode, reference):
         t = Context("jumps", "bfloat16", "cpu", reference=reference)
         with mode:
             x = t.randn(200, 200, std=0.2).requires_grad_()
-            y = jump((x * 1.1 + t.randn(200, 200, std=0.2) * 1.3).tanh())
+            y = branch_point((x * 1.1 + t.randn(200, 200, std=0.2) * 1.3).tanh())
             return capture(torch.autograd.grad(y.sum(), x)[0])
 
     seen = Branches()
-    found = gradient(Following(seen), False)["output"].values()
+    found = gradient(RecordingMode(seen), False)["output"].values()
     exact = gradient(torch.enable_grad(), True)["output"].values()
     replay = replayed(
         lambda mode: gradient(mode, True), "bfloat16", Arithmetic(), capture(seen.decisions), [math.inf]
@@ -51,7 +51,7 @@ def test_the_noise_of_masked_rows_excuses_no_wrong_choice_in_the_others():
             return capture((scores + t.tensor([[-2e8]] * 16 + [[0.0]] * 16)).argmax(-1))
 
     seen = Branches()
-    choices(Following(seen), False)
+    choices(RecordingMode(seen), False)
     replay = replayed(
         lambda mode: choices(mode, True), "float32", Arithmetic(), capture(seen.decisions), [math.inf]
     )

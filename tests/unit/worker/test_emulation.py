@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from goldmatrix import emulate
+from goldmatrix.worker.devices import open_device
 from goldmatrix.worker.devices.switches import Switches
 from support.in_process import SWITCHES
 
@@ -13,10 +14,10 @@ from support.in_process import SWITCHES
 @pytest.fixture
 def on_a100():
     def run(function, *inputs, precision="tf32"):
-        switches = Switches("cpu", precision, torch.get_num_threads(), "sm80")
+        switches = Switches(open_device("cpu", "sm80"), precision, torch.get_num_threads())
         switches.reset(0)
         try:
-            with switches.hardware():
+            with switches.device.arithmetic():
                 return with_gradients(function, *inputs)
         finally:
             SWITCHES.reset(0)

@@ -80,18 +80,18 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_honest_float32_passes_and_an_error_of_a_thousandth_fails(name):
-    bench = RecordedCase(HEALTHY[name], "float32")
-    assert bench.verdict() == "new"
-    assert bench.verdict(scaled_by=1.001) == "failed"
+    recorded = RecordedCase(HEALTHY[name], "float32")
+    assert recorded.verdict() == "new"
+    assert recorded.verdict(scaled_by=1.001) == "failed"
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["positive product", "scalars", "cast", "in place", "inference"])
 def test_the_tolerance_follows_the_dtype(name, dtype):
-    bench = RecordedCase(HEALTHY[name], dtype)
-    assert bench.verdict() == "new"
+    recorded = RecordedCase(HEALTHY[name], dtype)
+    assert recorded.verdict() == "new"
     wrong = {"float64": 1.0001 if name == "cast" else 1 + 1e-10, "float16": 1.02, "bfloat16": 1.15}[dtype]
-    assert bench.verdict(scaled_by=wrong) == "failed"
+    assert recorded.verdict(scaled_by=wrong) == "failed"
 
 
 @pytest.mark.parametrize("truncate", [False, True])
@@ -130,15 +130,15 @@ def test_each_pass_may_truncate_to_tf32_on_its_own(truncating_passes):
             )
         return torch.autograd.grad(y, x, t.randn(y.shape))
 
-    bench = RecordedCase(normalised, "float32", TF32)
-    assert (bench.verdict(), bench.verdict(scaled_by=1.05)) == ("new", "failed")
+    recorded = RecordedCase(normalised, "float32", TF32)
+    assert (recorded.verdict(), recorded.verdict(scaled_by=1.05)) == ("new", "failed")
 
 
 @pytest.mark.parametrize(("dtype", "wrong"), [("bfloat16", 1.06), ("float32", 1 + 1e-5)])
 def test_large_logits_leave_a_softmax_its_precision(dtype, wrong):
-    bench = RecordedCase(lambda t: t.randn(10, 67, std=6).softmax(1), dtype)
-    assert bench.verdict() == "new"
-    assert bench.comparisons(scaled_by=wrong)[0].past > 600
+    recorded = RecordedCase(lambda t: t.randn(10, 67, std=6).softmax(1), dtype)
+    assert recorded.verdict() == "new"
+    assert recorded.comparisons(scaled_by=wrong)[0].past > 600
 
 
 @pytest.mark.parametrize("count", [100, 1000, 4096])
@@ -183,15 +183,15 @@ def test_cancellation_is_inconclusive():
     "choose", [torch.argmax, lambda x, dim: x.max(dim).indices, lambda x, dim: x.kthvalue(3, dim).indices]
 )
 def test_an_index_must_select_a_value_that_nearly_ties(choose):
-    bench = RecordedCase(lambda t: choose(t.randn(2000, 64) @ t.randn(64, 10), 1), "bfloat16")
-    flipped = bench.outputs["output"].data != bench.reference["output"].data
-    assert (flipped.any(), bench.verdict()) == (True, "new")
+    recorded = RecordedCase(lambda t: choose(t.randn(2000, 64) @ t.randn(64, 10), 1), "bfloat16")
+    flipped = recorded.outputs["output"].data != recorded.reference["output"].data
+    assert (flipped.any(), recorded.verdict()) == (True, "new")
 
     def another(values):
         return np.where(flipped, (values + 5) % 10, values)
 
-    assert bench.result(another).verdict == "failed"
-    assert bench.result(another, with_replay=False).verdict == "unproved"
+    assert recorded.result(another).verdict == "failed"
+    assert recorded.result(another, with_replay=False).verdict == "unproved"
 
 
 def test_the_reference_is_safe_from_a_layout_bug():
@@ -236,8 +236,8 @@ def test_what_a_bfloat16_case_computes_in_float32_keeps_its_precision():
         angles = torch.arange(2048.0)[:, None] * 10_000 ** -torch.linspace(0, 1, 4)
         return t.randn(2048, 4) * angles.cos().to(t.dtype)
 
-    bench = RecordedCase(rotary, "bfloat16")
-    assert (bench.verdict(), bench.verdict(scaled_by=1.05)) == ("new", "failed")
+    recorded = RecordedCase(rotary, "bfloat16")
+    assert (recorded.verdict(), recorded.verdict(scaled_by=1.05)) == ("new", "failed")
 
 
 def test_a_scan_may_add_in_half_precision_only_on_a_gpu():
@@ -264,18 +264,20 @@ def test_an_integer_may_move_only_as_far_as_rounding_can_move_it(dtype, levels, 
     def image(t):
         return ((t.randn(400, 16) @ t.randn(16, 400) / 4).sigmoid() * levels).round().short()
 
-    bench = RecordedCase(image, dtype)
-    assert (bench.outputs["output"].data != bench.reference["output"].data).any()
-    assert (bench.verdict(), bench.verdict(scaled_by=0)) == ("new", "failed")
-    assert bench.result(lambda values: values + wrong).verdict == "failed"
-    flippable = bench.envelope.spreads["output"].sigma.data > 0
-    assert bench.result(lambda values: values + 30 * flippable).verdict == "failed"
+    recorded = RecordedCase(image, dtype)
+    assert (recorded.outputs["output"].data != recorded.reference["output"].data).any()
+    assert (recorded.verdict(), recorded.verdict(scaled_by=0)) == ("new", "failed")
+    assert recorded.result(lambda values: values + wrong).verdict == "failed"
+    flippable = recorded.envelope.spreads["output"].sigma.data > 0
+    assert recorded.result(lambda values: values + 30 * flippable).verdict == "failed"
 
 
 def test_integers_that_all_lie_at_a_tie_may_each_take_one_step():
-    bench = RecordedCase(lambda t: (t.tensor(np.arange(3000.0)) / 255 * 0.1 * 2550).floor().long(), "float32")
-    assert (bench.outputs["output"].data != bench.reference["output"].data).mean() > 0.03
-    assert (bench.verdict(), bench.result(lambda values: values + 3).verdict) == ("new", "failed")
+    recorded = RecordedCase(
+        lambda t: (t.tensor(np.arange(3000.0)) / 255 * 0.1 * 2550).floor().long(), "float32"
+    )
+    assert (recorded.outputs["output"].data != recorded.reference["output"].data).mean() > 0.03
+    assert (recorded.verdict(), recorded.result(lambda values: values + 3).verdict) == ("new", "failed")
 
 
 def test_an_output_whose_shape_rounding_can_change_is_no_pass_when_it_differs():
@@ -283,9 +285,9 @@ def test_an_output_whose_shape_rounding_can_change_is_no_pass_when_it_differs():
         y = t.randn(32, 32) @ t.randn(32, 32)
         return {"y": y, "kept": y[y > 4]}
 
-    bench = RecordedCase(kept, "bfloat16")
-    bench.outputs["kept"] = Tensor.from_values(bench.reference["kept"].values(), "float32")
-    assert bench.verdict() == "new"
-    for wrong in (bench.outputs["kept"].values() * 9, bench.outputs["kept"].values()[1:]):
-        bench.outputs["kept"] = Tensor.from_values(wrong, "bfloat16")
-        assert bench.verdict() == "unproved"
+    recorded = RecordedCase(kept, "bfloat16")
+    recorded.outputs["kept"] = Tensor.from_values(recorded.reference["kept"].values(), "float32")
+    assert recorded.verdict() == "new"
+    for wrong in (recorded.outputs["kept"].values() * 9, recorded.outputs["kept"].values()[1:]):
+        recorded.outputs["kept"] = Tensor.from_values(wrong, "bfloat16")
+        assert recorded.verdict() == "unproved"

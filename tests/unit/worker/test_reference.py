@@ -149,5 +149,9 @@ HONEST = {
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("name", HONEST)
 def test_what_a_case_really_asks_for_passes(name):
-    bench = RecordedCase(HONEST[name], "float32")
-    assert (bench.verdict(), bench.verdict(scaled_by=1.2), bench.is_rerun) == ("new", "failed", False)
+    recorded = RecordedCase(HONEST[name], "float32")
+    assert (recorded.verdict(), recorded.verdict(scaled_by=1.2), recorded.is_rerun) == (
+        "new",
+        "failed",
+        False,
+    )

@@ -25,14 +25,12 @@ class Case(NamedTuple):
     @property
     def has_formula(self) -> bool:
         """Whether its reference is another function than the case itself."""
-        reference = self.definition.reference
-        return reference is not None and inspect.unwrap(reference) is not inspect.unwrap(
-            self.definition.function
-        )
+        function, reference = self.definition.function, self.definition.reference
+        return reference is not None and inspect.unwrap(reference) is not inspect.unwrap(function)
 
     def info(self) -> CaseInfo:
         has_reference = self.definition.reference is not None
-        gpus = self.group.ranks if self.group and self.group.backend in ("", "nccl") else 1
+        gpus = self.group.ranks if self.group and not self.group.backend else 1
         return CaseInfo(
             self.id, self.dtype, self.source, has_reference, self.definition.timeout, gpus, self.has_formula
         )
@@ -45,20 +43,20 @@ def load_suite(name: str, path: Path) -> list[Case]:
     # Last on the path, so that a suite named like a library doesn't hide it.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    # Not imported: a cached .pyc can miss an edit made within the same second.
     declared.clear()
+    # Executed, not imported, because a cached .pyc can miss an edit made within the same second.
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
-    bound = {
+    bound: dict[str, Any] = {
         label: value
         for label, value in vars(module).items()
         if isinstance(value, types.FunctionType) and hasattr(value, "goldmatrix_case")
     }
     kept = {id(inspect.unwrap(value)) for value in bound.values()}
-    found: list[tuple[str, Any]] = [(label, f) for label, f in bound.items() if not _definition(f).name]
+    found = [(label, f) for label, f in bound.items() if not f.goldmatrix_case.name]
     for function in declared:
         code = inspect.unwrap(function).__code__
-        if _definition(function).name:
-            found.append((_definition(function).name, function))
+        if label := function.goldmatrix_case.name:
+            found.append((label, function))
         elif id(inspect.unwrap(function)) not in kept and code.co_filename == str(path):
             raise DefinitionError(
                 f"{path}:{code.co_firstlineno}: the case {function.__name__} would never run. "
@@ -68,17 +66,12 @@ def load_suite(name: str, path: Path) -> list[Case]:
     cases: dict[str, Case] = {}
     for label, function in found:
         try:
-            _add_variants(cases, f"{name}::{label}", _definition(function)._replace(function=function))
+            _add_variants(cases, f"{name}::{label}", function.goldmatrix_case._replace(function=function))
         except DefinitionError as error:
             code = inspect.unwrap(function).__code__
             raise DefinitionError(f"{code.co_filename}:{code.co_firstlineno}: {label}: {error}") from None
     # Cases that can share a process group run one after another.
     return sorted(cases.values(), key=lambda case: case.group or ())
-
-
-def _definition(function: Any) -> Definition:
-    definition: Definition = function.goldmatrix_case
-    return definition
 
 
 def _add_variants(cases: dict[str, Case], stem: str, definition: Definition) -> None:
@@ -95,7 +88,8 @@ def _add_variants(cases: dict[str, Case], stem: str, definition: Definition) -> 
         if dtype not in DTYPES:
             raise DefinitionError(f"unknown dtype {dtype!r}. Choose from: {', '.join(DTYPES)}.")
         labels = [dtype, *(f"{name}={_label(value)}" for name, value in params.items())]
-        labels += [f"ranks={group.ranks}", f"start={group.start}"] if group else []
+        if group:
+            labels += [f"ranks={group.ranks}", f"start={group.start}"]
         case_id = f"{stem}[{','.join(labels)}]"
         if case_id in cases:
             raise DefinitionError(f"two variants have the id {case_id}. Give each value a name of its own.")

@@ -1,4 +1,4 @@
-"""The ``t`` that a case is given: its device, its dtype and its portable inputs."""
+"""The ``t`` that a case is given: its device, its dtype, and inputs that are the same on every stack."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import torch
 
 from goldmatrix.portable.tensors import FLOATS, Array
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
-from goldmatrix.worker.cases.outputs import capture, difference, dtype_name
+from goldmatrix.worker.cases.outputs import capture, difference
 from goldmatrix.worker.cases.random_stream import GENERATOR, Stream, rounded, seed_of
 
 Module = TypeVar("Module", bound=torch.nn.Module)
+Jitter = Callable[[Array], Array]  # perturbs an input, for a rough envelope
 
 
 class Context:
-    """Draws depend on the case's id alone, and are rounded to ``nominal_dtype`` in every run."""
+    """Random inputs depend only on the case's id, and are rounded to ``nominal_dtype`` even in float64."""
 
     def __init__(
         self,
@@ -29,7 +30,7 @@ class Context:
         reference: bool = False,
         rank: int = 0,
         world_size: int = 1,
-        jitter: Callable[[Array], Array] | None = None,
+        jitter: Jitter | None = None,
         on_input: Callable[[torch.Tensor], None] | None = None,
     ) -> None:
         self.device = torch.device(device)
@@ -46,7 +47,7 @@ class Context:
         self._stream = Stream(seed_of(case_id))
         self._inputs = hashlib.sha256()
         self._modules: list[torch.nn.Module] = []
-        self._borrowed: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._original_data: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def randn(self, *shape: Any, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
         """Normal values, cut off at four standard deviations."""
@@ -76,7 +77,7 @@ class Context:
         return self._input(np.array(values, order="C"))
 
     def module(self, m: Module, keep_weights: bool = False) -> Module:
-        """Put ``m`` on ``device`` in ``dtype``, with portable weights or, if asked, its own.
+        """Put ``m`` on ``device`` in ``dtype``, with random weights unless ``keep_weights`` is set.
 
         It gets its old weights back when the case ends, so cases can share a model that is slow to load.
         """
@@ -85,7 +86,7 @@ class Context:
         tensors: dict[str, torch.Tensor] = {**parameters, **dict(m.named_buffers())}
         for name in sorted(tensors):
             tensor = tensors[name]
-            self._borrowed.append((tensor, tensor.data))
+            self._original_data.append((tensor, tensor.data))
             # _u and _v are the random vectors of spectral_norm.
             learned = name in parameters or name.endswith(("running_mean", "running_var", "_u", "_v"))
             if not tensor.is_floating_point():
@@ -95,7 +96,7 @@ class Context:
             elif learned:
                 tensor.data = self.tensor(tensor.data)
             else:
-                # A table that the module computed differs in its last bits between CPUs: it is no input.
+                # A table that the module computed varies between CPUs, so it stays out of the inputs' digest.
                 tensor.data = self._place(self._rounded(_to_numpy(tensor.data)))
         # Nothing is left to move, but this lets a recurrent module pack its weights for cuDNN.
         return m.to(self.device)
@@ -109,10 +110,10 @@ class Context:
         self._allowed |= allowed_blanks(kinds)
 
     def alike(self, **ways: Any) -> dict[str, Any]:
-        """Ways to compute one thing, each an output or a function that gives it. Return the result.
+        """Compare ways to compute one thing, each an output or a function that gives it.
 
-        All are held to the reference of the first, and their differences from it become figures.
-        The reference calls only the first, so draw the inputs beforehand.
+        Return the result from the case. Every way is judged against the first one's reference, and its
+        difference from the first becomes a figure. The reference calls only the first, so draw inputs before.
         """
         if len(ways) < 2:
             raise DefinitionError("t.alike takes at least two ways, such as t.alike(alone=a, batched=b)")
@@ -141,13 +142,13 @@ class Context:
         return rounded(values, self._nominal)
 
     def _input(self, values: Array) -> torch.Tensor:
-        self._inputs.update(f"{dtype_name(values.dtype)}{values.shape}".encode())
+        self._inputs.update(f"{values.dtype.name}{values.shape}".encode())
         self._inputs.update(values.reshape(-1).view(np.uint8).data)
         return self._place(values)
 
     def _place(self, values: Array) -> torch.Tensor:
         if self._is_reference and values.dtype.kind == "f":
-            # Widened here, where an envelope's runs don't take it for arithmetic.
+            # Cast in NumPy, because an envelope's runs would add rounding noise to a cast in torch.
             values = self._jitter(values) if self._jitter else values.astype(np.float64)
         source = torch.from_numpy(values)
         # The copy gets torch's alignment, on which the bits of some kernels depend.
@@ -158,8 +159,8 @@ class Context:
         return placed
 
     def _close(self) -> str:
-        """Give modules their weights back, and return the digest of the inputs."""
-        for tensor, data in reversed(self._borrowed):
+        """Restores the modules' weights, and returns the digest of the inputs."""
+        for tensor, data in reversed(self._original_data):
             tensor.grad = None
             tensor.data = data
         return f"{GENERATOR}:{self._inputs.hexdigest()[:16]}"

@@ -1,4 +1,4 @@
-"""What a suite imports: ``@case`` and ``skip``. It doesn't import torch."""
+"""``@case``, ``skip``, ``require`` and their errors. The controller imports this, so it avoids torch."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ UNPORTABLE_DRAWS = (
     "and let t.module() fill every weight that is not loaded from a file"
 )
 
-# Every function that was declared, so that one that a suite then loses is noticed.
-declared: list[Callable[..., Any]] = []
+# Every decorated function, so that load_suite notices a case that a later one has overwritten.
+declared: list[Any] = []
+invariants_checked = 0  # in the running case
 
 
 class DefinitionError(Exception):
@@ -25,7 +26,7 @@ class DefinitionError(Exception):
 
 
 class InvariantError(AssertionError):
-    """An invariant is broken, which makes a case ``failed`` where another exception makes it an ``error``."""
+    """An invariant is broken. The case is then ``failed``; any other exception makes it an ``error``."""
 
 
 class Skipped(BaseException):
@@ -37,7 +38,7 @@ class Group(NamedTuple):
 
     ranks: int
     start: str  # spawn or fork
-    backend: str  # empty for the device's own
+    backend: str  # empty for the device's default
 
 
 class Variant(NamedTuple):
@@ -88,10 +89,10 @@ def case(
     start: str | Iterable[str] = "spawn",
     backend: str = "",
 ) -> Any:
-    """Declare ``function(t, **params)`` as a case, once for each dtype and each mix of ``params``.
+    """Declare ``function(t, **params)`` as a case, once for each dtype and each combination of ``params``.
 
-    ``name`` replaces the function's in the id, so that a loop can declare cases.
-    ``variants`` lists chosen mixes of further parameters; one may name its own ``dtype``.
+    ``name`` replaces the function's name in the id, so that a loop can declare cases.
+    ``variants`` lists chosen combinations of further parameters; one may name its own ``dtype``.
     ``reference`` takes the same arguments and returns the right answer, or is None if there is none.
     ``timeout`` is in seconds.
     With ``ranks``, the function runs in that many processes, in a process group that is ready for use.
@@ -100,7 +101,7 @@ def case(
     if not all(isinstance(mapping, Mapping) for mapping in (params or {}, *rows)):
         raise DefinitionError("params and each of variants must be a dict, keyed by the parameters' names")
     if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{0,200}", name)):
-        raise DefinitionError(f"a case's name may hold letters, digits and '_.-', unlike {name!r:.60}")
+        raise DefinitionError(f"a case's name may only hold letters, digits and '_.-', not {name!r:.60}")
     axes = {key: _values(f"params[{key!r}]", values) for key, values in (params or {}).items()}
     factors = [_groups(ranks, start, backend), _values("dtypes", dtypes), rows, *axes.values()]
     if (count := math.prod(map(len, factors))) > MOST_VARIANTS:
@@ -128,9 +129,7 @@ def case(
 def _groups(ranks: object, start: object, backend: str) -> tuple[Group | None, ...]:
     if ranks is None:
         return (None,)
-    groups = tuple(
-        Group(n, method, backend) for n in _values("ranks", ranks) for method in _values("start", start)
-    )
+    groups = tuple(Group(n, way, backend) for n in _values("ranks", ranks) for way in _values("start", start))
     for group in groups:
         if not (isinstance(group.ranks, int) and 1 <= group.ranks <= MOST_RANKS):
             raise DefinitionError(f"ranks must be from 1 to {MOST_RANKS}, not {group.ranks!r}")
@@ -151,8 +150,16 @@ def _values(label: str, given: object) -> tuple[Any, ...]:
 def allowed_blanks(kinds: str | Iterable[str]) -> set[str]:
     chosen = {kinds} if isinstance(kinds, str) else set(kinds)
     if unknown := chosen - {"empty", "nonfinite"}:
-        raise DefinitionError(f'what can be allowed is "empty" or "nonfinite", not {unknown.pop()!r}')
+        raise DefinitionError(f'allow takes "empty" or "nonfinite", not {unknown.pop()!r}')
     return chosen
+
+
+def require(holds: object, otherwise: str) -> None:
+    """Checks an invariant of your own. ``otherwise`` is the message if it is broken."""
+    global invariants_checked
+    invariants_checked += 1
+    if not holds:
+        raise InvariantError(otherwise)
 
 
 def skip(reason: str) -> NoReturn:

@@ -1,10 +1,9 @@
-"""Turns what a case returns into named tensors, and saves them in the run's folder."""
+"""Turns what a case returns into named tensors."""
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any, Iterator, Mapping
+from typing import Iterator
 
 import numpy as np
 import torch
@@ -12,12 +11,7 @@ import torch
 from goldmatrix.portable.secrets import encodable, without_logins
 from goldmatrix.portable.tensors import DTYPES, Tensor, Tensors
 from goldmatrix.worker.cases.decorator import DefinitionError
-
-
-@functools.lru_cache(maxsize=None)
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    """NumPy takes longer over this than over a small case."""
-    return dtype.name
+from goldmatrix.worker.tree import named_leaves
 
 
 def capture(returned: object) -> dict[str, Tensor]:
@@ -31,16 +25,10 @@ def capture(returned: object) -> dict[str, Tensor]:
     return outputs
 
 
-def from_numpy(returned: object) -> list[str]:
-    return [name for name, value in flatten(returned) if isinstance(value, (np.ndarray, np.generic))]
-
-
-def flatten(value: object, name: str = "") -> Iterator[tuple[str, object]]:
-    if isinstance(value, (Mapping, list, tuple)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from flatten(item, f"{name}.{key}" if name else str(key))
-    elif name or value is not None:
-        yield without_logins(encodable(name)) or "output", value
+def flatten(returned: object) -> Iterator[tuple[str, object]]:
+    for name, value in named_leaves(returned):
+        if name or value is not None:
+            yield without_logins(encodable(name)) or "output", value
 
 
 def _tensor(name: str, value: object) -> Tensor:
@@ -64,13 +52,13 @@ def _tensor(name: str, value: object) -> Tensor:
     array = np.asarray(value)
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], axis=-1)
-    if dtype_name(array.dtype) not in DTYPES:
+    if array.dtype.name not in DTYPES:
         raise DefinitionError(f"the output {name!r} is {array.dtype}: convert it to one of {DTYPES}")
-    return Tensor.from_values(array, dtype_name(array.dtype))
+    return Tensor.from_values(array, array.dtype.name)
 
 
 def difference(first: Tensors, second: Tensors) -> tuple[float, float]:
-    """Where both are finite: the largest difference, and the largest of an output relative to its norm."""
+    """The largest absolute difference, and the largest relative one by norm. Only finite values count."""
     if {n: t.data.shape for n, t in first.items()} != {n: t.data.shape for n, t in second.items()}:
         return math.inf, math.inf
     largest = relative = 0.0

@@ -34,7 +34,6 @@ class Stream:
         return (self._bits.random_raw(count) >> np.uint64(11)) * 2.0**-53
 
     def normal(self, count: int) -> Array:
-        """Standard normal values, cut off at four standard deviations."""
         knots, slopes = _inverse_cdf()
         position = self.uniform(count) * 2.0**_INTERVAL_BITS
         interval = position.astype(np.int64)
@@ -53,13 +52,13 @@ def quantiles() -> Array:
 
 @functools.lru_cache(maxsize=None)
 def _inverse_cdf() -> tuple[Array, Array]:
-    # The C library's log may differ in its last bits. No quantile lies near a tie of this coarse grid.
+    # The C library's log may differ in its last bits. Rounding hides that, as no quantile is near a tie.
     knots = np.round(quantiles() * KNOT_GRID) / KNOT_GRID
     return knots, np.diff(knots)
 
 
 def rounded(values: Array, dtype: str) -> Array:
-    """The values that ``dtype`` holds for these, in float32 unless it is float64."""
+    """Rounds to ``dtype``. The array is float32, unless ``dtype`` is float64."""
     if dtype == "float64":
         return values.astype(np.float64)
     with np.errstate(over="ignore"):

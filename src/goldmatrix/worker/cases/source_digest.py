@@ -1,4 +1,4 @@
-"""The digest of a case's source: its body, and all that it names in its own file.
+"""The digest of a case's source: its body, and the definitions in its file that it uses.
 
 Comments, blank lines, line endings, its decorators and other cases don't count. Imported code doesn't
 either: a change there is what a case is meant to catch.
@@ -15,13 +15,13 @@ import tokenize
 from typing import Any, Callable, Iterator
 
 
-@functools.lru_cache(maxsize=None)
+@functools.lru_cache(maxsize=None)  # variants share their functions: this saves the ops suite seconds
 def source_digest(functions: tuple[Callable[..., Any], ...]) -> str:
     texts = []
     for function in dict.fromkeys(functions):
         code = getattr(inspect.unwrap(function), "__code__", None)
         try:
-            texts.append(_file(code.co_filename).text_behind(code.co_firstlineno) if code else "")
+            texts.append(_file(code.co_filename).text_used_from(code.co_firstlineno) if code else "")
         except OSError:  # made by exec, so there is no text to follow
             texts.append("")
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
@@ -35,24 +35,19 @@ class _File:
                 row, column = token.start
                 self._lines[row - 1] = self._lines[row - 1][:column]
         self._statements = ast.parse(text).body
-        self._texts: dict[int, str] = {}
         self._binders: dict[str, list[ast.stmt]] = {}
         for statement in self._statements:
             for name in _names_bound(statement):
                 self._binders.setdefault(name, []).append(statement)
 
-    def text_behind(self, line: int) -> str:
-        if line not in self._texts:
-            self._texts[line] = self._follow(line)
-        return self._texts[line]
-
-    def _follow(self, line: int) -> str:
+    def text_used_from(self, line: int) -> str:
+        """The top-level statement at this line, and all those that it refers to, directly or not."""
         root = next((s for s in self._statements if line <= (s.end_lineno or s.lineno)), None)
         if root is None:
             return ""
         reached = [root]
         for statement in reached:
-            # A decorator's list of parameters may grow without changing the variants that it had.
+            # Decorators are skipped, so that adding a variant doesn't make the others stale.
             own_body = statement is root and isinstance(root, ast.FunctionDef) and line <= root.lineno
             skipped = getattr(statement, "decorator_list", []) if own_body else []
             for child in ast.iter_child_nodes(statement):

@@ -1,7 +1,5 @@
 """Whether the CPU flushes denormal numbers to zero, and what made it do so."""
 
-from __future__ import annotations
-
 import os
 
 import numpy as np
@@ -13,17 +11,16 @@ _set_flush_denormal = torch.set_flush_denormal
 
 
 def are_flushed() -> bool:
-    """In this thread."""
-    # From its bits, since a conversion might flush it.
+    """Whether this thread flushes them. The test value is built from bits: a conversion could flush it."""
     return bool((np.array([1 << 20], np.int32).view(np.float32) * np.float32(2)).view(np.int32)[0] == 0)
 
 
 class Denormals:
-    """Cases get the setting that the stack's users get. Only a case's own change of it is undone."""
+    """Keeps the stack's own setting, as its users would have it, but undoes a change that a case made."""
 
     def __init__(self) -> None:
         self.cause = ""  # empty unless the stack flushes them
-        self._was_asked = False
+        self._case_set_it = False
         preloaded = os.environ.get("LD_PRELOAD")
         self.note(f"as soon as torch is imported{f' (LD_PRELOAD is {preloaded})' if preloaded else ''}")
 
@@ -33,18 +30,18 @@ class Denormals:
             self.cause = cause
 
     def reset(self, *, keep: bool) -> None:
-        """A reference must ``keep`` denormals on any stack."""
+        """``keep`` turns flushing off even on a stack that flushes, as a reference needs."""
         _set_flush_denormal(bool(self.cause) and not keep)
-        self._was_asked = False
-        torch.set_flush_denormal = self._ask
+        self._case_set_it = False
+        torch.set_flush_denormal = self._set_by_case
 
     def require_unchanged(self) -> None:
-        if not (self.cause or self._was_asked) and are_flushed():
+        if not (self.cause or self._case_set_it) and are_flushed():
             raise InvariantError(
                 "it loaded a library that flushes denormal numbers to zero in the whole process, "
                 "as one that was linked with -ffast-math or -Ofast does"
             )
 
-    def _ask(self, arg: bool) -> bool:
-        self._was_asked = True
+    def _set_by_case(self, arg: bool) -> bool:
+        self._case_set_it = True
         return _set_flush_denormal(arg)

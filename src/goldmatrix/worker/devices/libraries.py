@@ -1,6 +1,6 @@
 """The NVIDIA libraries that torch was compiled against, and those that this process really loaded.
 
-torch.cuda.nccl.version() and torch.version.cuda are compiled in, and so blind to another library.
+torch.cuda.nccl.version() and torch.version.cuda are constants, so they miss a library that was swapped.
 """
 
 from __future__ import annotations
@@ -14,23 +14,28 @@ from typing import Any, Callable
 import torch
 
 from goldmatrix.portable.fingerprint import Library
+from goldmatrix.worker.devices.fingerprint import read_proc
 
 
 def libraries() -> dict[str, Library]:
-    mapped = _mapped_files()
+    mapped = dict.fromkeys(re.findall(r"(?m)\s(/.*\.so[.\d]*)$", read_proc("self/maps")))
     inside_torch = next((path for path in mapped if Path(path).name == "libtorch_cuda.so"), "")
     found = {}
     for name, (stem, ask, compiled) in _LIBRARIES.items():
         # A wheel's own copy has a hash in its name. cuDNN has parts, which can come from several places.
         paths = [p for p in mapped if re.fullmatch(rf"lib{stem}(-\w{{8}})?\.so[.\d]*", Path(p).name)]
         copies = {path: _ask(path, ask) for path in sorted(paths, key=lambda p: "_" in Path(p).name)}
-        # Not every part of cuDNN can tell. A whole library that won't is there all the same.
+        # Some parts of cuDNN report no version: drop those. A main library is kept even without one.
         copies = {path: version for path, version in copies.items() if version or "_" not in Path(path).name}
         built_with = _safely(compiled)
         path, version = next(iter(copies.items()), (inside_torch if built_with else "", built_with))
         others = {path: other for path, other in copies.items() if other not in (version, "")}
         found[name] = Library(built_with, version, path, others)
     return found
+
+
+def _cuda_version(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"
 
 
 def cudnn_version(number: int | None) -> str:
@@ -47,24 +52,13 @@ def _dotted(number: int, major_unit: int) -> str:
     return f"{number // major_unit}.{number % major_unit // 100}.{number % 100}"
 
 
-def _mapped_files() -> list[str]:
-    try:
-        return list(
-            dict.fromkeys(
-                re.findall(r"(?m)\s(/.*\.so[.\d]*)$", Path("/proc/self/maps").read_text(errors="replace"))
-            )
-        )
-    except OSError:
-        return []
-
-
 def _ask(path: str, ask: Callable[[ctypes.CDLL], str]) -> str:
-    """By its path, since the bare name could load another copy."""
+    """Opens the library by its path, because its bare name could load another copy."""
     return _safely(lambda: ask(ctypes.CDLL(path)))
 
 
 def _safely(version: Callable[[], str]) -> str:
-    with contextlib.suppress(OSError, AttributeError, RuntimeError):  # it is not there
+    with contextlib.suppress(OSError, AttributeError, RuntimeError):  # the library or function is missing
         return version()
     return ""
 
@@ -79,12 +73,11 @@ def _compiled_cudnn() -> str:
     return ".".join(map(str, core._cudnn.getCompileVersion()))
 
 
+# For each library: a pattern for its file's name, how to ask that file, and the version compiled in.
 _LIBRARIES: dict[str, tuple[str, Callable[[ctypes.CDLL], str], Callable[[], str]]] = {
     "cuda": (
         "cudart",
-        lambda library: _through_pointer(
-            library.cudaRuntimeGetVersion, lambda n: f"{n // 1000}.{n % 1000 // 10}"
-        ),
+        lambda library: _through_pointer(library.cudaRuntimeGetVersion, _cuda_version),
         lambda: torch.version.cuda or "",
     ),
     "cudnn": (r"cudnn(_\w+)?", lambda library: cudnn_version(library.cudnnGetVersion()), _compiled_cudnn),

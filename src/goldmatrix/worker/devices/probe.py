@@ -1,7 +1,7 @@
 """Measures the significand bits that float32 matmul and convolution really keep.
 
-An environment variable can override every switch, so the switches prove nothing. Each product here only
-selects its input, so any error is what the hardware cut off.
+An environment variable can override every switch, so the switches prove nothing. Each product here
+multiplies by an identity, so any error is the bits that the hardware dropped.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 
 from goldmatrix.worker.cases.context import Context
 
-# The narrowest format that a library may take for float32 is bfloat16, and the widest is TF32.
+# The narrowest format that a library may use for float32 is bfloat16, and the widest is TF32.
 _FEWEST_BITS, _MOST_BITS = 7, 11
 
 
@@ -35,7 +35,7 @@ def probe(device: str) -> tuple[dict[str, int], dict[str, float]]:
     unexplained = [
         name
         for name, (result, _) in pairs.items()
-        if errors[name] != 0 and (bits[name] < _FEWEST_BITS or not _is_short(result))
+        if errors[name] != 0 and (bits[name] < _FEWEST_BITS or not _fits_tf32(result))
     ]
     return bits, {name: errors[name] if math.isfinite(errors[name]) else 1.0 for name in unexplained}
 
@@ -46,6 +46,6 @@ def _bits(error: float) -> int:
     return 24 if error == 0 else math.floor(-math.log2(error))
 
 
-def _is_short(result: torch.Tensor) -> bool:
-    """Whether a narrower format holds all of these values, which lie between 1 and 2."""
+def _fits_tf32(result: torch.Tensor) -> bool:
+    """The values must lie between 1 and 2."""
     return bool((result * 2.0 ** (_MOST_BITS - 1)).frac().eq(0).all())

@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from typing import Any, ContextManager, Iterable, Literal
+from typing import Any, Iterable, Literal
 
 import numpy as np
 import torch
 
+from goldmatrix.worker.devices.base import Device
 from goldmatrix.worker.devices.denormals import Denormals
 
 Switch = Literal["matmul", "conv", "rnn"]
 
-# Earlier dispatch modes are missing or too different.
+# Before torch 2.0, dispatch modes are missing or work too differently.
 HAS_DISPATCH_MODES = int(torch.__version__.split(".")[0]) >= 2
 
-# Each is put back to what it was at start-up, if this torch has it.
+# Before each case, these are restored to their values at start-up, if this torch has them.
 _ATTRIBUTES = (
     "backends.fp32_precision",
     "backends.cudnn.fp32_precision",
@@ -47,16 +48,12 @@ _GETTERS_AND_SETTERS = (
     else ("is_deterministic", "set_deterministic"),
 )
 
-
-if torch.__version__.startswith("1.13.") and hasattr(torch._C, "_cuda_getDeviceCount"):
-    # That release counts no device when CUDA_VISIBLE_DEVICES holds UUIDs.
-    torch.cuda.device_count = torch._C._cuda_getDeviceCount
-
 # Importing PyTorch's own test helpers forbids setting a switch outside this context.
-_unfrozen = getattr(torch.backends, "__allow_nonbracketed_mutation", contextlib.nullcontext)
+unfrozen = getattr(torch.backends, "__allow_nonbracketed_mutation", contextlib.nullcontext)
 
 
-def _find(path: str) -> Any:
+def find(path: str) -> Any:
+    """The attribute of torch with this dotted name, or None."""
     found: Any = torch
     for name in path.split("."):
         found = getattr(found, name, None)
@@ -65,20 +62,9 @@ def _find(path: str) -> Any:
 
 def _present(paths: Iterable[str]) -> Iterable[str]:
     for path in paths:
-        # Some releases answer an unknown switch with an AssertionError.
-        with contextlib.suppress(AssertionError):
-            if _find(path) is not None:
+        with contextlib.suppress(AssertionError):  # some releases raise it for an unknown switch
+            if find(path) is not None:
                 yield path
-
-
-def _features(device: str, emulated: str) -> tuple[bool, bool]:
-    """Whether the hardware has TF32, and whether it has bfloat16."""
-    if not emulated and device == "cpu":
-        return False, True
-    if not emulated and torch.version.hip:
-        return str(getattr(torch.cuda.get_device_properties(0), "gcnArchName", "")).startswith("gfx94"), True
-    from_ampere = (int(emulated[2:-1]) if emulated else torch.cuda.get_device_capability(0)[0]) >= 8
-    return from_ampere, from_ampere
 
 
 def allows_tf32(switch: Switch) -> bool:
@@ -90,42 +76,38 @@ def allows_tf32(switch: Switch) -> bool:
     return bool((backends.cuda.matmul if switch == "matmul" else backends.cudnn).allow_tf32)
 
 
-def precision_in_force() -> str:
-    """On hardware that has TF32."""
+def precision_in_force(has_tf32: bool) -> str:
+    if not has_tf32:
+        return "strict"
     return "tf32" if allows_tf32("matmul") else "tf32conv" if allows_tf32("conv") else "strict"
 
 
 class Switches:
-    """Make it before a suite is imported, since it takes today's settings as torch's own."""
+    """Create it before any suite is imported, because it takes the current settings as the defaults."""
 
-    def __init__(self, device: str, precision: str, threads: int, emulated: str = "") -> None:
-        """``emulated`` is the architecture of a GPU that the CPU stands in for."""
-        self._device, self._threads, self.emulated = device, threads, emulated
-        has_tf32, self.has_bfloat16 = _features(device, emulated)
-        if precision == "default":
-            precision = precision_in_force() if has_tf32 else "strict"
-        self.precision, self.denormals = precision, Denormals()
+    def __init__(self, device: Device, precision: str, threads: int) -> None:
+        self.device, self._threads, self.denormals = device, threads, Denormals()
+        self.precision = precision_in_force(device.has_tf32) if precision == "default" else precision
         self._attributes = [
-            (_find(path.rpartition(".")[0]), path.rpartition(".")[2], _find(path))
+            (find(path.rpartition(".")[0]), path.rpartition(".")[2], find(path))
             for path in _present(_ATTRIBUTES)
         ]
         self._functions = [
-            (_find(getter), _find(setter), _find(getter)())
+            (find(getter), find(setter), find(getter)())
             for getter, setter in _GETTERS_AND_SETTERS
-            if _find(getter) is not None
+            if find(getter) is not None
         ]
         torch.set_num_threads(threads)
 
     def reset(self, seed: int, *, keep_denormals: bool = False) -> None:
         self.denormals.reset(keep=keep_denormals)
-        with _unfrozen():
+        with unfrozen():
             self._reset_switches()
         seed %= 2**32
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        if self._device == "cuda":
-            torch.cuda.manual_seed_all(seed)
+        self.device.seed(seed)
 
     def _reset_switches(self) -> None:
         if hasattr(torch, "set_float32_matmul_precision"):
@@ -144,19 +126,6 @@ class Switches:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
 
-    def hardware(self) -> ContextManager[Any]:
-        """Inside it, operators do the cell's arithmetic. Enter it after ``reset``."""
-        if not self.emulated:
-            return contextlib.nullcontext()
-        from goldmatrix.worker.devices.emulation import TensorCores
-
-        # The CPU's fused layers would hide their products.
-        with _unfrozen():
-            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-        if set_fastpath_enabled := _find("backends.mha.set_fastpath_enabled"):
-            set_fastpath_enabled(False)
-        return TensorCores(self.emulated).applied()
-
     def describe(self) -> dict[str, Any]:
         paths = ("backends.cuda.matmul.allow_tf32", "backends.cudnn.allow_tf32", *_present(_ATTRIBUTES))
-        return {path.partition(".")[2]: _find(path) for path in paths}
+        return {path.partition(".")[2]: find(path) for path in paths}

@@ -1,6 +1,6 @@
-"""The decisions at which a result jumps: which side of a ReLU's zero, which value of a max-pool's window.
+"""Records and imposes the decisions at branch points, such as the sign at a ReLU or a max-pool's index.
 
-Rounding flips a few of them, and each flip moves a gradient far more than rounding does.
+Rounding flips a few decisions, and each flip moves a gradient far more than rounding itself does.
 """
 
 from __future__ import annotations
@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from goldmatrix.worker.modes import Call, OperatorMode, has_memory, in_backward_pass
-from goldmatrix.worker.reference.operators import name_of
 
-# The values, or the arguments that hold them, at which an operator or its slope jumps.
+# Where an operator or its slope is discontinuous: a value, or the name of the argument that holds it.
 _KINKS: dict[str, tuple[float | str, ...]] = {
     **dict.fromkeys(["abs", "elu", "leaky_relu", "_prelu_kernel", "relu"], (0.0,)),
     **dict.fromkeys(["clamp", "clamp_max", "clamp_min"], ("min", "max")),
@@ -23,58 +22,56 @@ _KINKS: dict[str, tuple[float | str, ...]] = {
     "hardtanh": ("min_val", "max_val"),
     "threshold": ("threshold",),
 }
-# Standard deviations of its own rounding by which a value may miss a tie, and still flip.
+# A decision may flip if its value is within this many standard deviations of a tie.
 _DEVIATIONS = 10
 _POOL = re.compile(r"(?:adaptive_)?max_pool(\d)d(?:_with_indices)?")
-# What these choose is used as such, for instance to route a token, so the forward pass jumps too.
+# Their indices are used, for instance to route a token, so a flip changes the forward pass too.
 _ROUTERS = ("argmax", "argmin", "sort", "topk")
 # These give an index beside each value, if they are given a dimension.
 _SELECTORS = ("cummax", "cummin", "kthvalue", "max", "median", "min", "nanmedian")
 
 
 class Branches:
-    """Follows the decisions of one run, and makes the ``imposed`` ones in their place."""
+    """Records the decisions of one run, and replaces them with the ``imposed`` ones, if given."""
 
     def __init__(self, imposed: Sequence[Tensor] | None = None, *, is_measured: bool = False) -> None:
-        """``is_measured`` if noisy runs will follow this one."""
+        """Set ``is_measured`` if this run is the baseline that noisy runs will be compared with."""
         self._is_measured = is_measured
-        self.decisions: list[Tensor] = []  # that the run's own values lead to
-        self.matter = False  # a flip could move an output
-        self.flips = 0  # of the noisy runs that follow this one, at any gain
+        self.decisions: list[Tensor] = []  # for each branch point, before any is imposed
+        self.flips_matter = False  # whether a flip could move an output
+        self.flips = 0  # in all the noisy runs together
         self.has_choices = False  # some decision gives an index
         self._imposed = imposed
-        self._gaps: list[Tensor] = []  # how far from a tie, where another decision was imposed
-        self._moves: list[list[Tensor]] = []  # of those gaps, in each noisy run
-        self._watched: list[Tensor] = []  # the values on which each decision turns
-        self._drifts: list[list[float]] = []  # their largest move, in each noisy run
-        self._centre, self._gain, self._site = self, 1.0, 0
+        self._gaps: list[Tensor] = []  # the distance to a tie, where another decision was imposed
+        self._moves: list[list[Tensor]] = []  # how those gaps changed in each noisy run
+        self._watched: list[Tensor] = []  # the values that each decision depends on
+        self._drifts: list[list[float]] = []  # their largest change in each noisy run
+        self._baseline, self._gain, self._site = self, 1.0, 0
 
-    def follower(self, gain: float) -> Branches:
-        """For a noisy run of the same case. What it sees is added to this one."""
+    def for_noisy_run(self, gain: float) -> Branches:
+        """A recorder that adds what it sees in a noisy run to this baseline."""
         other = Branches(self._imposed)
-        other._centre, other._gain = self, gain
+        other._baseline, other._gain = self, gain
         return other
 
     def around(self, call: Call, run: Callable[[], Any]) -> Any:
-        name, x = name_of(call.operator), call.arguments.get("self")
-        self.matter |= self._site > 0 and in_backward_pass()
+        name, x = call.name, call.arguments.get("self")
+        self.flips_matter |= self._site > 0 and in_backward_pass()
         if not (isinstance(x, Tensor) and x.is_floating_point() and has_memory(x) and x.numel()):
             return run()
         for kink in _KINKS.get(name, ()):
             at = call.arguments.get(kink) if isinstance(kink, str) else kink
             if isinstance(at, (int, float)) and 0 not in x.stride():
-                # Its kernels compare halves in float32. The others round the kink to the half dtype.
+                # hardtanh compares half-precision values in float32. The others round the kink instead.
                 self._cross(x, at, x.float() if name == "hardtanh" and x.element_size() < 4 else x)
         result = run()
         if pool := _POOL.fullmatch(name):
             rank = int(pool[1])
             self._select(x.flatten(-rank), -1, *result)
         elif name in _ROUTERS or (name in _SELECTORS and isinstance(result, tuple)):
-            self.matter |= name in _ROUTERS
-            dim, results = (
-                call.with_defaults()["dim"],
-                result if isinstance(result, tuple) else (None, result),
-            )
+            self.flips_matter |= name in _ROUTERS
+            dim = call.with_defaults()["dim"]
+            results = result if isinstance(result, tuple) else (None, result)
             self._select(x.flatten() if dim is None or not x.dim() else x, dim or 0, *results)
         return result
 
@@ -107,52 +104,50 @@ class Branches:
 
         ``watched`` gives the values behind a set of decisions, and ``gap`` how far apart two sets lie.
         """
-        site, centre = self._site, self._centre
+        site, baseline = self._site, self._baseline
         self._site += 1
-        if centre is self:
+        if baseline is self:
             self.decisions.append(own.cpu())
             if self._is_measured:
                 self._watched.append(watched(own).clone())
                 self._drifts.append([])
-        elif site < len(centre.decisions) and centre.decisions[site].shape == own.shape:
-            centre.flips += int((centre.decisions[site] != own).sum())
-            drift = (watched(centre.decisions[site]) - centre._watched[site]).abs()
-            centre._drifts[site].append(
-                float(drift.nan_to_num(0, 0).max()) / self._gain if drift.numel() else 0.0
-            )
+        elif site < len(baseline.decisions) and baseline.decisions[site].shape == own.shape:
+            baseline.flips += int((baseline.decisions[site] != own).sum())
+            drift = (watched(baseline.decisions[site]) - baseline._watched[site]).abs()
+            largest = float(drift.nan_to_num(0, 0).max()) if drift.numel() else 0.0
+            baseline._drifts[site].append(largest / self._gain)
         else:
-            centre.flips += 1
+            baseline.flips += 1
         if self._imposed is None:
             return None
-        imposed, natural = self._imposed[site], centre.decisions[site]
+        imposed, natural = self._imposed[site], baseline.decisions[site]
         gaps = gap(natural, imposed)[natural != imposed].double()
-        if centre is self:
+        if baseline is self:
             self._gaps.append(gaps)
             self._moves.append([])
         else:
-            centre._moves[site].append((gaps - centre._gaps[site]) / self._gain)
+            baseline._moves[site].append((gaps - baseline._gaps[site]) / self._gain)
         return None if own.equal(imposed) else imposed
 
     def take_reach(self) -> list[float]:
-        """For each decision, the widest gap to a tie that rounding can bridge. The count starts anew."""
+        """For each branch point, how far from a tie rounding can still flip it. Resets the statistics."""
         reach = [_DEVIATIONS * math.hypot(*drifts) / math.sqrt(len(drifts) or 1) for drifts in self._drifts]
         self.flips, self._drifts = 0, [[] for _ in self._drifts]
         return reach
 
-    def honest(self, reach: Sequence[float]) -> list[Tensor]:
-        """The imposed decisions, less the flips whose gap rounding can't bridge.
+    def accepted(self, reach: Sequence[float]) -> list[Tensor]:
+        """The imposed decisions, without the flips that are too far from a tie for rounding to explain.
 
-        ``reach`` is from the recorded code. The noise of these runs may only narrow it.
+        ``reach`` comes from the stored envelope. Today's noisy runs may narrow it, but never widen it.
         """
         assert self._imposed is not None
         if len(reach) != len(self.decisions):  # imported code makes other calls now
             reach = [max(reach)] * len(self.decisions)
         kept = []
-        for own, imposed, gaps, moves, most in zip(
-            self.decisions, self._imposed, self._gaps, self._moves, reach
-        ):
+        sites = zip(self.decisions, self._imposed, self._gaps, self._moves, reach)
+        for own, imposed, gaps, moves, most in sites:
             variance = torch.stack(moves or [gaps * 0]).square().mean(0)
-            # So few runs can miss the noise of one gap. The mean would lend it that of a mask's -1e9.
+            # Few runs can underestimate a gap's noise. The floor is a quantile: a mask's -1e9 skews a mean.
             known = variance[variance > 0]
             floor = known.kthvalue(1 + len(known) // 10).values if len(known) else 0.0
             within = gaps.abs() < (_DEVIATIONS * variance.clamp_min(floor).sqrt()).clamp_max(most)
@@ -161,12 +156,10 @@ class Branches:
         return kept
 
 
-class Following(OperatorMode):
-    """Lets ``jumps`` see a run that is otherwise left alone."""
-
-    def __init__(self, jumps: Branches) -> None:
+class RecordingMode(OperatorMode):
+    def __init__(self, branches: Branches) -> None:
         super().__init__()
-        self._jumps = jumps
+        self._branches = branches
 
     def on_call(self, call: Call) -> Any:
-        return self._jumps.around(call, call.run)
+        return self._branches.around(call, call.run)

@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import traceback
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 from unittest import mock
 
 import torch
@@ -16,6 +16,7 @@ import torch
 from goldmatrix.portable.envelope import Arithmetic, Envelope
 from goldmatrix.portable.tensors import FLOATS, Tensors
 from goldmatrix.worker.cases.collection import Case
+from goldmatrix.worker.cases.context import Jitter
 from goldmatrix.worker.cases.decorator import UNPORTABLE_DRAWS, DefinitionError, Skipped
 from goldmatrix.worker.cases.outputs import difference
 from goldmatrix.worker.cases.random_stream import Stream
@@ -24,13 +25,14 @@ from goldmatrix.worker.evaluation import Evaluator, Run
 from goldmatrix.worker.reference.rough_envelope import bits_allowed, rough_envelope
 from goldmatrix.worker.reference.widening_before_2 import without_float32
 
-if TYPE_CHECKING:
-    from goldmatrix.worker.reference.rough_envelope import Jitter
-    from goldmatrix.worker.reference.widening import AsWritten
+if HAS_DISPATCH_MODES:
+    from goldmatrix.worker.reference.contiguous_mode import ReferenceMode
+    from goldmatrix.worker.reference.envelope import Evaluate, envelopes
+    from goldmatrix.worker.reference.widening import AsWritten, Widening
 
 
-class OurFaultError(Exception):
-    """The function runs in float64 by itself, but not under the modes that watch it."""
+class DispatchModeError(Exception):
+    """The function runs in float64 by itself, but not under goldmatrix's dispatch modes."""
 
 
 class Reference:
@@ -38,21 +40,22 @@ class Reference:
         assert case.definition.reference is not None
         self._evaluator, self._case, self._function = evaluator, case, case.definition.reference
         self._as_written: AsWritten | None = None  # None unless the runs are widened
-        self._shares_kernels = False  # with the case, though it is in a narrower dtype or has a part that is
+        self._shares_kernels = False  # part of the reference runs the same kernels as the case
         self._noise = Stream(0)
 
-    def compute(self) -> Run:
+    def compute(self, arithmetics: Sequence[Arithmetic]) -> Run:
         first = self._first_run()
         second = self._run(self._function, self._mode(), seed_offset=1)
         # Threads and alignment can move the last bits.
         largest, relative = difference(first.outputs, second.outputs)
         if largest > 1e-12 and relative > 1e-6:
             raise DefinitionError(f"its outputs change with the global random seed. {UNPORTABLE_DRAWS}")
-        return first
+        outcome = dataclasses.replace(first.outcome, is_rerun=self._is_rerun(first))
+        return first._replace(outcome=outcome, envelopes=self._envelopes(first, arithmetics))
 
-    def is_rerun(self, run: Run) -> bool:
+    def _is_rerun(self, run: Run) -> bool:
         """Whether the reference is the same computation as the case, in the same dtypes."""
-        if self._case.has_formula or run.ways:
+        if self._case.has_formula or run.outcome.ways:
             return False
         if self._shares_kernels:
             return True
@@ -60,12 +63,12 @@ class Reference:
             return not (run.has_float_inputs or any(y.dtype in FLOATS for y in run.outputs.values()))
         return self._as_written is None
 
-    def envelopes(self, run: Run, arithmetics: Sequence[Arithmetic]) -> dict[str, Envelope]:
-        found = self._envelopes(arithmetics)
+    def _envelopes(self, run: Run, arithmetics: Sequence[Arithmetic]) -> dict[str, Envelope]:
+        found = self._noise_envelopes(arithmetics)
         if not found:
             return self._rough_envelopes(run, arithmetics)
         if self._as_written and run.from_numpy and not self._case.group:
-            # Such outputs have no sigma, and the case's own fixed rule knows nothing of its narrower parts.
+            # NumPy outputs get no noise, and the dtype's fixed rule doesn't allow for the narrower parts.
             rough = self._rough_envelopes(run, arithmetics)
             for a in arithmetics:
                 parts = rough.get(a.rough_key, Envelope()).rough.items()
@@ -74,7 +77,7 @@ class Reference:
         return found
 
     def case_in_float64(self, mode: ContextManager[Any]) -> Tensors:
-        """Not widened, so that an envelope's runs see the dtypes that the case asks for."""
+        """Runs the case without widening, so that the noise follows the dtypes that the case asks for."""
         run = self._run(self._case.definition.function, mode)
         # NumPy's arithmetic gets no noise, so its results fall back to the fixed tolerance.
         return {name: tensor for name, tensor in run.outputs.items() if name not in run.from_numpy}
@@ -90,20 +93,17 @@ class Reference:
             except Exception:
                 if self._case.group:
                     raise
-                self._shares_kernels = True  # if it runs as it is written
+                self._shares_kernels = True  # try again without widening
                 return self._run(self._function, self._mode())
-        from goldmatrix.worker.reference.contiguous_mode import ReferenceMode
-        from goldmatrix.worker.reference.widening import AsWritten
-
         seen, plain = AsWritten(), None
         if not self._case.group:  # every rank must make the same runs, whatever it computes
-            # As it is written first. What the case caches then has the values that it has in the cell.
+            # Run without widening first, so that what the case caches has the same values as in the cell.
             try:
                 with seen.noting_finfo():
                     plain = self._run(self._function, ReferenceMode(seen))
             except DefinitionError:
                 raise
-            except Exception:  # as a rule, it mixes float64 with a float32 tensor of its own
+            except Exception:  # usually the case mixes float64 with a float32 tensor of its own
                 traceback.print_exc()
             if plain and seen.narrowest is None:
                 return plain
@@ -111,18 +111,18 @@ class Reference:
         try:
             run = self._run(self._function, self._mode())
         except Exception as error:
-            if plain:  # an operator or a check of its own insists on the narrow dtype
+            if plain:  # an operator, or a check in the case, requires the narrow dtype
                 traceback.print_exc()
                 self._as_written, self._shares_kernels = None, True
                 return plain
-            if not (self._case.group or isinstance(error, DefinitionError)) and self._runs_unwatched():
-                raise OurFaultError from error
+            if not (self._case.group or isinstance(error, DefinitionError)) and self._runs_without_modes():
+                raise DispatchModeError from error
             raise
         if plain and self._case.dtype == "float64" and not any(difference(plain.outputs, run.outputs)):
             self._shares_kernels = True
         return run
 
-    def _runs_unwatched(self) -> bool:
+    def _runs_without_modes(self) -> bool:
         try:
             self._run(self._function, contextlib.nullcontext())
         except Exception:
@@ -132,33 +132,27 @@ class Reference:
     @contextlib.contextmanager
     def _mode(self, jitter: Stream | None = None) -> Iterator[None]:
         if not HAS_DISPATCH_MODES:
-            # A float64 case has no envelope here that could allow for its float32 parts.
+            # A float64 case isn't widened: without an envelope, nothing would allow for its float32 parts.
             is_as_written = self._shares_kernels or self._case.dtype == "float64"
             with contextlib.nullcontext() if is_as_written else without_float32(jitter):
                 yield
             return
-        from goldmatrix.worker.reference.contiguous_mode import ReferenceMode
-        from goldmatrix.worker.reference.widening import Widening
-
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(ReferenceMode())
+        with ReferenceMode(), contextlib.ExitStack() as stack:
             if self._as_written:
                 stack.enter_context(self._as_written.repeating_finfo())
                 stack.enter_context(Widening(self._as_written, rounds=jitter is not None))
             yield
 
-    def _envelopes(self, arithmetics: Sequence[Arithmetic]) -> dict[str, Envelope]:
+    def _noise_envelopes(self, arithmetics: Sequence[Arithmetic]) -> dict[str, Envelope]:
         if not (arithmetics and HAS_DISPATCH_MODES):
             return {}
-        from goldmatrix.worker.reference.envelope import envelopes
-        from goldmatrix.worker.reference.widening import AsWritten, Widening
 
         @contextlib.contextmanager
         def widened(mode: ContextManager[Any]) -> Iterator[None]:
             with mode, Widening(self._as_written or AsWritten()):
                 yield
 
-        ways: list[Callable[[ContextManager[Any]], Tensors]] = [self.case_in_float64]
+        ways: list[Evaluate] = [self.case_in_float64]
         if self._as_written:  # for a case that can't mix float64 with its own float32 tensors
             ways.append(lambda mode: self.case_in_float64(widened(mode)))
         for evaluate in ways:
@@ -169,7 +163,7 @@ class Reference:
             except Exception:
                 if self._case.group:
                     raise  # the other ranks are waiting for this one
-                # The reference stands. The judge falls back to the fixed tolerance, and says so.
+                # The reference is still valid. The judge falls back to the fixed tolerance, and says so.
                 traceback.print_exc()
         return {}
 
@@ -178,25 +172,21 @@ class Reference:
             return self._run(self._function, self._mode(self._noise), jitter=jitter).outputs
 
         in_torch = functools.partial(self._run, self._case.definition.function, contextlib.nullcontext())
+        measure = functools.partial(rough_envelope, evaluate, run.outputs, self._case.dtype)
         try:
-            return {
-                a.rough_key: rough_envelope(
-                    evaluate, run.outputs, self._case.dtype, bits_allowed(in_torch, a)
-                )
-                for a in arithmetics
-            }
+            return {a.rough_key: measure(bits_allowed(in_torch, a)) for a in arithmetics}
         except (Exception, Skipped):
             if self._case.group:
                 raise
-            traceback.print_exc()  # such as a check that probabilities sum to one
+            traceback.print_exc()  # perturbed probabilities may no longer sum to one, for example
             return {}
 
 
 @contextlib.contextmanager
 def _eager() -> Iterator[None]:
-    """A compiled reference would share the compiler's faults. Some releases compile under any mode."""
+    """Turns torch.compile off, since a compiled reference would share the compiler's bugs."""
     with contextlib.ExitStack() as stack:
-        # For a function that is compiled from now on. Importing the compiler to tell it would take seconds.
+        # The variable covers functions compiled from now on, without the seconds that importing Dynamo takes.
         stack.enter_context(_variable("TORCHDYNAMO_DISABLE", "1"))
         if frames := sys.modules.get("torch._dynamo.eval_frame"):
             if set_stance := getattr(getattr(torch, "compiler", None), "set_stance", None):
@@ -210,15 +200,14 @@ def _eager() -> Iterator[None]:
                     return install(None)
 
                 for module in (frames, native):
-                    stack.enter_context(
-                        mock.patch.object(module, "set_eval_frame", install_nothing, create=True)
-                    )
+                    patch = mock.patch.object(module, "set_eval_frame", install_nothing, create=True)
+                    stack.enter_context(patch)
         yield
 
 
 @contextlib.contextmanager
 def _variable(name: str, value: str) -> Iterator[None]:
-    """Not mock.patch.dict, which writes the whole environment back: that takes longer than a small case."""
+    """Sets an environment variable. mock.patch.dict rewrites all of them, which costs the ops suite 8%."""
     before = os.environ.get(name)
     os.environ[name] = value
     try:

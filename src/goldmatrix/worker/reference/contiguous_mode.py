@@ -1,4 +1,4 @@
-"""The dispatch mode under which a reference runs. Only torch 2.0 and later can import this."""
+"""The dispatch mode under which a reference runs. It needs torch 2.0."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ import torch
 
 from goldmatrix.worker.cases.decorator import UNPORTABLE_DRAWS, DefinitionError
 from goldmatrix.worker.modes import Call, OperatorMode, map_tensors, tensors_in
-from goldmatrix.worker.reference.operators import name_of
 from goldmatrix.worker.reference.widening import AsWritten
 
-# Not the in-place ones that initialise a module, whose values t.module() replaces.
+# In-place draws are allowed: they initialise modules, and t.module() replaces those weights.
 _DRAWS = ("rand", "rand_like", "randn", "randn_like", "bernoulli", "native_dropout")
 
 
 class ReferenceMode(OperatorMode):
-    """Takes each operator's values from contiguous inputs, since layout bugs are wrong in float64 too."""
+    """Recomputes each operator on contiguous inputs, because a layout bug would affect float64 too."""
 
     def __init__(self, as_written: AsWritten | None = None) -> None:
         super().__init__()
@@ -26,15 +25,13 @@ class ReferenceMode(OperatorMode):
         result = call.run()
         if self._as_written:
             self._as_written.observe(call, result)
-        if name_of(call.operator) in _DRAWS and any(t.dtype == torch.float64 for t in tensors_in(result)):
+        if call.name in _DRAWS and any(t.dtype == torch.float64 for t in tensors_in(result)):
             raise DefinitionError(f"it draws from torch's generator. {UNPORTABLE_DRAWS}")
-        plain = all(map(_has_plain_strides, tensors_in(list(call.read.values()))))
-        if plain or call.written or torch.Tag.nondeterministic_seeded in call.operator.tags:
+        plain = all(map(_has_plain_strides, tensors_in(call.read)))
+        if plain or call.written or call.is_seeded or call.operator.namespace != "aten":
             return result
-        if call.operator.namespace != "aten":
-            return result
-        # The first result stays, because the case may rely on its layout.
-        again = call.run({name: map_tensors(_plain_copy, value) for name, value in call.read.items()})
+        # The values are copied into the first result, because the case may rely on its layout.
+        again = call.run(map_tensors(_plain_copy, call.read))
         for kept, right in zip(tensors_in(result), tensors_in(again)):
             if 0 not in kept.stride() and not _shares_memory(kept, call):
                 kept.copy_(right)
@@ -42,7 +39,7 @@ class ReferenceMode(OperatorMode):
 
 
 def _has_plain_strides(tensor: torch.Tensor) -> bool:
-    # Not is_contiguous(), which ignores the stride of a dimension of size one. Kernels don't.
+    # is_contiguous() ignores the stride of a dimension of size one, but kernels don't.
     expected = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
         if stride != expected:
@@ -57,4 +54,4 @@ def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def _shares_memory(result: torch.Tensor, call: Call) -> bool:
     address = result.untyped_storage().data_ptr()
-    return any(t.untyped_storage().data_ptr() == address for t in tensors_in(list(call.read.values())))
+    return any(t.untyped_storage().data_ptr() == address for t in tensors_in(call.read))

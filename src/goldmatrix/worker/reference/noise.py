@@ -1,4 +1,4 @@
-"""Runs float64 code with the rounding errors that a narrower dtype could honestly make."""
+"""Runs float64 code with the rounding errors that a correct kernel could make in a narrower dtype."""
 
 from __future__ import annotations
 
@@ -12,27 +12,20 @@ from torch.overrides import TorchFunctionMode
 
 from goldmatrix.portable.envelope import Arithmetic
 from goldmatrix.portable.tensors import FLOATS, FloatFormat
-from goldmatrix.worker.modes import Call, OperatorMode, in_backward_pass, map_tensors, tensors_in
-from goldmatrix.worker.reference.branches import Branches
-from goldmatrix.worker.reference.operators import (
+from goldmatrix.worker.dtypes import is_float
+from goldmatrix.worker.modes import (
     RECURRENT_LAYERS,
-    Kind,
-    cancelled_term,
-    equal_terms,
-    is_componentwise,
-    is_plain_sum,
-    is_softmax,
-    is_solver,
-    kind_of,
-    narrow_depth,
-    narrow_depth_on_gpu,
-    product_depth,
-    repeated_lookups,
-    sum_depth,
-    transform_depth,
+    Call,
+    OperatorMode,
+    in_backward_pass,
+    map_tensors,
+    tensors_in,
 )
+from goldmatrix.worker.reference import operators
+from goldmatrix.worker.reference.branches import Branches
+from goldmatrix.worker.reference.operators import Kind
 
-# Float64 can't imitate its own last bits, so its cases are given three fewer.
+# Float64 can't imitate its own last bits, so a float64 case is treated as having 50 bits.
 _FORMATS = {**FLOATS, "float64": FLOATS["float64"]._replace(bits=50)}
 # Uniform noise of this many roundoffs is as large as one rounding.
 _UNIFORM = 0.75
@@ -44,49 +37,53 @@ def _format_of(dtype: torch.dtype) -> FloatFormat:
 
 
 class Noise(OperatorMode):
-    """One noisy run. ``consulted`` ends up holding the parts of the arithmetic that mattered."""
+    """One noisy run. ``gain`` scales the noise. ``consulted`` collects the arithmetic's fields it read."""
 
-    def __init__(self, dtype: str, arithmetic: Arithmetic, seed: int, gain: float, jumps: Branches) -> None:
+    def __init__(
+        self, dtype: str, arithmetic: Arithmetic, seed: int, gain: float, branches: Branches
+    ) -> None:
         super().__init__()
         self.consulted: dict[str, Any] = {}
-        self.values_read = 0  # by operators that round
+        self.values_read = 0  # by the operators that round
         self.is_componentwise = True  # no operator spreads the error of large values over small ones
         self.nominal = self.format = _FORMATS.get(dtype, _FORMATS["float32"])
         self.recurrent = False
         self._arithmetic, self._random, self._gain = arithmetic, random.Random(seed), gain
-        # The two passes need not truncate alike, and across a normalisation equal losses would cancel.
+        # Odd runs truncate less in the backward pass, since equal losses would cancel in a normalisation.
         self._backward_share = 0.5 if seed % 2 else 1.0
-        self._generator, self._jumps = torch.Generator().manual_seed(seed), jumps
+        self._generator, self._branches = torch.Generator().manual_seed(seed), branches
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with _Watcher(self), self:
-            yield
+        fused = torch.backends.cuda.flash_sdp_enabled()
+        torch.backends.cuda.enable_flash_sdp(False)  # so that each part of attention gets noise
+        try:
+            with _FunctionWatcher(self), self:
+                yield
+        finally:
+            torch.backends.cuda.enable_flash_sdp(fused)
 
     def _allows(self, name: str) -> Any:
         return self.consulted.setdefault(name, getattr(self._arithmetic, name))
 
     def on_call(self, call: Call) -> Any:
-        return self._jumps.around(call, lambda: self._rounding(call))
+        return self._branches.around(call, lambda: self._rounding(call))
 
     def _rounding(self, call: Call) -> Any:
-        kind = kind_of(call.operator, call.arguments)
-        operands = [t for t in tensors_in(list(call.arguments.values())) if _is_float(t)]
+        kind = operators.kind_of(call)
+        operands = [t for t in tensors_in(call.arguments) if is_float(t)]
         if kind is Kind.EXACT:
             return call.run()
         result = self._noisy(call, kind, operands) if self._gain else call.run()
         if operands or _results(call, result):  # integer arithmetic is exact
             self.values_read += 1 + sum(operand.numel() for operand in operands)
-            self.is_componentwise &= is_componentwise(call.operator, kind)
+            self.is_componentwise &= operators.is_componentwise(call, kind)
         return result
 
     def _noisy(self, call: Call, kind: Kind, operands: list[torch.Tensor]) -> Any:
-        # Float64 stands for the case's dtype. Any other is what the case asked for.
-        asked = (
-            call.arguments["self"].dtype
-            if {"self", "src"} <= call.arguments.keys()
-            else call.arguments.get("dtype")
-        )
+        # Float64 stands for the case's dtype. Any other dtype is one that the case chose itself.
+        is_copy = {"self", "src"} <= call.arguments.keys()
+        asked = call.arguments["self"].dtype if is_copy else call.arguments.get("dtype")
         dtypes = [asked] if asked else [t.dtype for t in operands if t.dim()] or [t.dtype for t in operands]
         stand_ins = (torch.float64, torch.complex128)
         form = min(self.format if d in stand_ins else _format_of(d) for d in dtypes or [torch.float32])
@@ -99,12 +96,10 @@ class Noise(OperatorMode):
     def _elementwise(self, call: Call, kind: Kind, form: FloatFormat) -> Any:
         replaced = {name: self._scalar(value, form) for name, value in call.read.items()}
         if kind is Kind.FORMULA:
-            replaced = {
-                name: self._operand(value, form, form.roundoff, 4) for name, value in replaced.items()
-            }
-        cancelled = cancelled_term(call.operator, call.arguments)
+            replaced = self._operands(replaced, form, form.roundoff, 4)
+        cancelled = operators.cancelled_term(call)
         result = call.run(replaced)
-        # float32 is computed in float32. Halves are computed in float32 too, and rounded once.
+        # A half-precision result is computed in float32 and rounded once, so it loses only one roundoff.
         error = form.roundoff * (1 if kind is Kind.ROUNDED or form.bits < 24 else 2)
         for tensor in _results(call, result):
             self._round_result(tensor, form, error, spare_exact=kind is Kind.ROUNDED)
@@ -112,25 +107,24 @@ class Noise(OperatorMode):
         return result
 
     def _sum(self, call: Call, form: FloatFormat) -> Any:
-        seeded = torch.Tag.nondeterministic_seeded in call.operator.tags  # must not draw twice
-        sizes = list(call.written.values()) or ([] if seeded else call.run())
-        depth = sum_depth(call.operator, call.arguments, list(tensors_in(sizes)))
-        repeats = max(equal_terms(call.arguments, factors=1), repeated_lookups(call.operator, call.arguments))
+        # An extra run gives the results' sizes, but a random operator must not draw twice.
+        sizes = tensors_in(call.written or ([] if call.is_seeded else call.run()))
+        depth = operators.sum_depth(call, sizes)
+        repeats = max(operators.equal_terms(call, factors=1), operators.repeated_lookups(call))
         error = _sum_error(form, depth, repeats)
         if form.bits < 24:
-            narrow = narrow_depth(call.operator, call.arguments)
-            on_gpu = narrow_depth_on_gpu(call.operator, call.arguments, list(tensors_in(sizes)))
+            narrow, on_gpu = operators.narrow_depth(call), operators.narrow_depth_on_gpu(call, sizes)
             if on_gpu > narrow and self._allows("half_reductions"):
                 narrow = on_gpu
             # Terms that lie below the last place of their sum all round alike.
             error = max(error, form.roundoff * _roundings(narrow, max(repeats, 4 * narrow * form.roundoff)))
-        cancelled = cancelled_term(call.operator, call.arguments)
-        alike = _sum_error(_working(form), depth, repeats) if is_plain_sum(call.operator) else error
-        # A softmax sums exponentials: only the shift by their largest rounds its operands.
-        if is_softmax(call.operator):
-            read = {n: self._operand(v, form, _working(form).roundoff, 4) for n, v in call.read.items()}
+        cancelled = operators.cancelled_term(call)
+        alike = _sum_error(_working(form), depth, repeats) if call.name in ("sum", "mean") else error
+        # A softmax sums exponentials, so its operands are only rounded when it subtracts their maximum.
+        if call.name in ("_softmax", "_safe_softmax"):
+            read = self._operands(call.read, form, _working(form).roundoff, 4)
         else:
-            read = {n: self._operand(v, form, alike, depth, total=error) for n, v in call.read.items()}
+            read = self._operands(call.read, form, alike, depth, total=error)
         result = call.run(read)
         for tensor in _results(call, result):
             self._round_result(tensor, form, error)
@@ -138,24 +132,23 @@ class Noise(OperatorMode):
         return result
 
     def _collective(self, call: Call, form: FloatFormat) -> Any:
-        """Its results come later, so the roundings of its sum are put on what it sends."""
-        sent = next(
-            (v for name, v in call.arguments.items() if "input" in name), call.arguments.get("tensors")
-        )
-        for tensor in filter(_is_float, tensors_in(sent)):
+        """A collective's results arrive asynchronously, so the noise of its sum is added to its inputs."""
+        inputs = (value for name, value in call.arguments.items() if "input" in name)
+        sent = next(inputs, call.arguments.get("tensors"))
+        for tensor in filter(is_float, tensors_in(sent)):
             self._round_result(tensor, form, form.roundoff * math.sqrt(torch.distributed.get_world_size()))
         return call.run()
 
     def _cancel(self, tensor: torch.Tensor, term: torch.Tensor | float | None, error: float) -> None:
-        """Leave behind the rounding of a term that the kernel adds and takes away again."""
+        """Adds the rounding error of a term that the kernel adds and then subtracts."""
         if term is not None and not tensor.is_complex():
             noise = torch.empty_like(tensor, dtype=torch.float64).uniform_(-1, 1, generator=self._generator)
-            self._add(tensor, noise * term * (error * self._gain))
+            _add(tensor, noise * term * (error * self._gain))
 
     def _product(self, call: Call, kind: Kind, form: FloatFormat) -> Any:
-        depth = product_depth(call.operator, call.arguments)
-        transformed = _sum_error(form, transform_depth(call.operator, call.arguments))
-        repeats = equal_terms(call.arguments, factors=2)
+        depth = operators.product_depth(call)
+        transformed = _sum_error(form, operators.transform_depth(call))
+        repeats = operators.equal_terms(call, factors=2)
         error = max(transformed, _sum_error(form, depth, repeats))
         if form.bits < 24 and self._allows("half_reductions"):
             error *= 2
@@ -163,11 +156,9 @@ class Noise(OperatorMode):
         on_cores = bits < 24 and self._allows("tensor_cores")
         truncate = on_cores and bits < form.bits
         # Only a conversion rounds the operands themselves, and only a long sum rounds equal terms alike.
-        alike = max(_sum_error(_working(form), depth, repeats), 2.0**-bits * (bits < form.bits))
-        result = call.run(
-            {n: self._operand(v, form, alike, depth, truncate, error) for n, v in call.read.items()}
-        )
-        longest = math.sqrt(depth) if is_solver(call.operator) else depth
+        alike = max(_sum_error(_working(form), depth, repeats), 2.0**-bits if bits < form.bits else 0.0)
+        result = call.run(self._operands(call.read, form, alike, depth, truncate, error))
+        longest = math.sqrt(depth) if operators.is_solver(call) else depth
         for tensor in _results(call, result):
             if on_cores:  # their sums truncate, so the loss grows with the depth instead of its root
                 tensor.mul_(1 - longest * 2.0**-25 * self._gain)
@@ -179,43 +170,41 @@ class Noise(OperatorMode):
             return form.bits
         if kind is Kind.CONVOLUTION:
             return int(self._allows("convolution_bits"))
-        # cuDNN runs recurrent layers, under its own switch.
-        return int(
-            min(self._allows("matmul_bits"), self._allows("convolution_bits") if self.recurrent else 24)
-        )
+        # Recurrent layers run in cuDNN, so they follow the convolutions' TF32 switch.
+        bits = self._allows("matmul_bits")
+        return int(min(bits, self._allows("convolution_bits") if self.recurrent else 24))
 
     def _scalar(self, value: object, form: FloatFormat) -> object:
         if isinstance(value, float) and math.isfinite(value) and math.frexp(value)[0] * 2**form.bits % 1:
             return value * (1 + self._random.uniform(-1, 1) * form.roundoff * self._gain)
         return value
 
-    def _operand(
+    def _operands(
         self,
-        value: object,
+        arguments: dict[str, Any],
         form: FloatFormat,
         error: float,
         depth: float,
         truncate: bool = False,
         total: float = 0.0,
-    ) -> object:
-        """Equal values get the same ``error``. What it lacks of ``total`` is drawn for each of them."""
+    ) -> Any:
+        """Noisy copies. Equal values get the same ``error``, and independent noise raises it to ``total``."""
         # Equal terms need not cancel: a kernel may fuse the rounding of one, and not of the other.
         unequal = _working(form).roundoff * _roundings(depth) / 2
         unequal = math.hypot(unequal, _UNIFORM * math.sqrt(max(0, total**2 - error**2))) * self._gain
 
         def perturbed(tensor: torch.Tensor) -> torch.Tensor:
-            if not _is_float(tensor):
+            if not is_float(tensor):
                 return tensor
             copy = tensor.resolve_conj().clone()
             parts = _real(copy)
             values = parts.double()
-            shares = torch.empty(values.shape, dtype=torch.float32).uniform_(
-                -unequal, unequal, generator=self._generator
-            )
-            self._add(parts, self._rounding_error(values, error, truncate).addcmul_(values, shares))
+            shares = torch.empty(values.shape, dtype=torch.float32)
+            shares.uniform_(-unequal, unequal, generator=self._generator)
+            _add(parts, self._rounding_error(values, error, truncate).addcmul_(values, shares))
             return copy
 
-        return map_tensors(perturbed, value)
+        return map_tensors(perturbed, arguments)
 
     def _round_result(
         self, tensor: torch.Tensor, form: FloatFormat, error: float, spare_exact: bool = False
@@ -229,10 +218,10 @@ class Noise(OperatorMode):
             step = 2 * form.smallest_normal * form.roundoff / self._random.uniform(0.7, 1.4)
             underflow = (values / step).round() * step - values
             noise = torch.where(values.abs() < form.smallest_normal, underflow, noise)
-        # A cast result looks exact by chance once in 16 times, and a few elements can't make up for that.
+        # Exact results get no noise. But one in 16 cast results only looks exact, which skews small tensors.
         if spare_exact and not (cast and values.numel() < 16):
-            noise = noise * (_with_bits(values, form.bits - 4 * cast) != values)
-        self._add(parts, noise)
+            noise = noise * (_with_bits(values, form.bits - 4 if cast else form.bits) != values)
+        _add(parts, noise)
 
     def _rounding_error(self, values: torch.Tensor, error: float, truncate: bool = False) -> torch.Tensor:
         """Rounding on a randomly scaled grid: unlike independent noise, equal values err alike."""
@@ -243,14 +232,9 @@ class Noise(OperatorMode):
         share = self._backward_share if truncate and in_backward_pass() else 1
         return (_with_bits(scaled, bits, truncate) - scaled) * (share * math.ldexp(error, bits) / scale)
 
-    @staticmethod
-    def _add(parts: torch.Tensor, noise: torch.Tensor) -> None:
-        noisy = (parts + noise).to(parts.dtype)
-        parts.copy_(torch.where(noisy.isfinite(), noisy, parts))
 
-
-class _Watcher(TorchFunctionMode):
-    """Sees what never reaches a float64 operator. Being there also turns off torch.nn's fused paths."""
+class _FunctionWatcher(TorchFunctionMode):
+    """Tells Noise about autocast and recurrent layers. Any function mode also disables nn's fused paths."""
 
     def __init__(self, noise: Noise) -> None:
         super().__init__()
@@ -259,13 +243,18 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         noise, name = self._noise, getattr(func, "__name__", "")
-        noise.recurrent |= name in RECURRENT_LAYERS  # it lasts, because the backward pass inherits it
+        noise.recurrent |= name in RECURRENT_LAYERS  # stays set for the backward pass
         autocast = _autocast_format()
         self._narrowest = min(self._narrowest, autocast)
-        # What autocast made stays narrow through the loss and the backward pass, but an optimiser isn't.
+        # Autocast's dtype also applies to the loss and the backward pass, but not to an optimiser's step.
         differentiating = torch.is_grad_enabled() or name in ("backward", "grad")
         noise.format = self._narrowest if differentiating else min(noise.nominal, autocast)
         return func(*args, **(kwargs or {}))
+
+
+def _add(parts: torch.Tensor, noise: torch.Tensor) -> None:
+    noisy = (parts + noise).to(parts.dtype)
+    parts.copy_(torch.where(noisy.isfinite(), noisy, parts))
 
 
 def _autocast_format() -> FloatFormat:
@@ -283,7 +272,7 @@ def _with_bits(values: torch.Tensor, bits: int, truncate: bool = False) -> torch
 
 
 def _working(form: FloatFormat) -> FloatFormat:
-    """Kernels compute halves in float32."""
+    """The format that a kernel computes in: float32 for half precision."""
     return max(form, _FORMATS["float32"])
 
 
@@ -293,17 +282,13 @@ def _roundings(depth: float, repeats: float = 1) -> float:
 
 
 def _sum_error(form: FloatFormat, depth: float, repeats: float = 1) -> float:
-    # K equal terms lose at most K/3 roundoffs. An error with such a bound needs no room for a tail.
+    # K equal terms lose at most K/3 roundoffs. That is a hard bound, so repeats can count for a third.
     return max(form.roundoff, _working(form).roundoff * _roundings(depth, min(repeats, depth) / 3))
 
 
 def _results(call: Call, result: Any) -> list[torch.Tensor]:
-    found = {id(tensor): tensor for tensor in tensors_in([result, *call.written.values()])}
-    return [tensor for tensor in found.values() if _is_float(tensor) and 0 not in tensor.stride()]
-
-
-def _is_float(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    found = {id(tensor): tensor for tensor in tensors_in([result, call.written])}
+    return [tensor for tensor in found.values() if is_float(tensor) and 0 not in tensor.stride()]
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

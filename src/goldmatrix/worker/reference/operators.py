@@ -1,14 +1,15 @@
-"""What rounding each ATen operator does: the facts that worker/noise.py acts on."""
+"""How each ATen operator rounds, for noise.py. A *depth* is the number of terms in one sum."""
 
 from __future__ import annotations
 
 import enum
-import functools
 import math
 import re
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 import torch
+
+from goldmatrix.worker.modes import Call
 
 
 class Kind(enum.Enum):
@@ -56,47 +57,26 @@ _NAMES = {
     Kind.CONVOLUTION: "_convolution convolution convolution_backward",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-# These reach a dispatch mode only as their parts.
-RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-@functools.lru_cache(maxsize=None)
-def name_of(operator: Any) -> str:
-    """The same for an operator and its in-place and foreach forms."""
-    name: str = operator._schema.name.partition("::")[2]
-    return name.replace("_foreach_", "").rstrip("_")
+def is_bookkeeping(call: Call) -> bool:
+    """Whether the operator only communicates, profiles or reads metadata."""
+    return call.operator.namespace in ("c10d", "prim", "profiler")
 
 
-@functools.lru_cache(maxsize=None)
-def is_view(operator: Any) -> bool:
-    aliases = [result.alias_info for result in operator._schema.returns if result.alias_info]
-    return any(not alias.is_write for alias in aliases) or torch.Tag.inplace_view in operator.tags
-
-
-@functools.lru_cache(maxsize=None)
-def written_arguments(operator: Any) -> frozenset[str]:
-    written = {a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write}
-    # Batch norm updates these, though its schema doesn't say so.
-    if "batch_norm" in name_of(operator) and "backward" not in name_of(operator):
-        written |= {"running_mean", "running_var"}
-    return frozenset(written)
-
-
-def kind_of(operator: Any, arguments: Mapping[str, Any]) -> Kind:
-    name = name_of(operator)
-    if operator.namespace == "c10d" and "reduce" in name:
+def kind_of(call: Call) -> Kind:
+    name, arguments = call.name, call.arguments
+    if call.operator.namespace == "c10d" and "reduce" in name:
         return Kind.COLLECTIVE
-    if is_view(operator) or operator.namespace in ("c10d", "prim", "profiler"):
+    if is_bookkeeping(call):
         return Kind.EXACT
-    # It selects a value, which its gradient then looks for among the operand's.
-    if name in ("linalg_vector_norm", "norm") and arguments.get("ord", arguments.get("p")) in (
-        math.inf,
-        -math.inf,
-    ):
+    # An infinity norm selects one value, and its gradient searches the operand for exactly that value.
+    order = arguments.get("ord", arguments.get("p"))
+    if name in ("linalg_vector_norm", "norm") and order in (math.inf, -math.inf):
         return Kind.EXACT
     if arguments.get("accumulate") or arguments.get("reduce"):
         return Kind.SUM
-    if name in ("_to_copy", "copy") and not _converts(arguments):
+    if name in ("_to_copy", "copy") and not _converts(call):
         return Kind.EXACT
     if arguments.get("alpha", 1) != 1 and name in ("add", "sub", "rsub"):
         return Kind.FORMULA
@@ -104,26 +84,25 @@ def kind_of(operator: Any, arguments: Mapping[str, Any]) -> Kind:
         return _KINDS[name]
     if "linalg" in name or name in ("cholesky", "cholesky_solve", "cholesky_inverse", "triangular_solve"):
         return Kind.SUM if "norm" in name else Kind.MATMUL
-    return Kind.FORMULA if torch.Tag.pointwise in operator.tags else Kind.SUM
+    return Kind.FORMULA if torch.Tag.pointwise in call.operator.tags else Kind.SUM
 
 
-def _converts(arguments: Mapping[str, Any]) -> bool:
-    source = arguments.get("src", arguments["self"])
-    target = arguments.get("dtype") or getattr(arguments["self"], "dtype", None)
+def _converts(call: Call) -> bool:
+    source = call.arguments.get("src", call.arguments["self"])
+    target = call.arguments.get("dtype") or getattr(call.arguments["self"], "dtype", None)
     return getattr(source, "dtype", None) != target
 
 
-def is_componentwise(operator: Any, kind: Kind) -> bool:
+def is_componentwise(call: Call, kind: Kind) -> bool:
     """Whether each result's error stems from its own terms alone. A solver or an FFT mixes them all."""
-    name = name_of(operator)
     if kind is Kind.SUM:
-        return name in ("sum", "mean", "cumsum", "prod", "cumprod", "_softmax")
-    return kind is not Kind.CONVOLUTION and (kind is not Kind.MATMUL or name in _KINDS)
+        return call.name in ("sum", "mean", "cumsum", "prod", "cumprod", "_softmax")
+    return kind is not Kind.CONVOLUTION and (kind is not Kind.MATMUL or call.name in _KINDS)
 
 
-def cancelled_term(operator: Any, arguments: Mapping[str, Any]) -> torch.Tensor | float | None:
+def cancelled_term(call: Call) -> torch.Tensor | float | None:
     """The size of a term that cancels inside the kernel, such as the 1 in GELU's 1 + erf(x)."""
-    name = name_of(operator)
+    name, arguments = call.name, call.arguments
     if name == "gelu":
         return torch.abs(arguments["self"]) / 2
     if name == "gelu_backward":
@@ -135,24 +114,23 @@ def cancelled_term(operator: Any, arguments: Mapping[str, Any]) -> torch.Tensor 
     return 1.0 if name in ("_log_softmax", "logaddexp", "logsumexp", "logcumsumexp") else None
 
 
-def narrow_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
-    """How many terms are added in a half dtype itself: scatters add straight into their result."""
-    if re.match("nll_loss.*_forward", name_of(operator)) and arguments["reduction"]:
+def narrow_depth(call: Call) -> float:
+    """How many terms are added in half precision, as scatters do, instead of in float32."""
+    arguments = call.arguments
+    if re.match("nll_loss.*_forward", call.name) and arguments["reduction"]:
         return float(min(arguments["target"].numel(), 16))  # the CPU adds them in a cascade of sixteens
-    index = arguments.get("index", arguments.get("indices"))
-    if not re.search("^index_add|^scatter|index_put|embedding_(dense_|bag_.*)backward", name_of(operator)):
+    index: Any = arguments.get("index", arguments.get("indices"))
+    if not re.search("^index_add|^scatter|index_put|embedding_(dense_|bag_.*)backward", call.name):
         return 1
     index = next(part for part in index if part is not None) if isinstance(index, (list, tuple)) else index
-    if "scatter" in name_of(operator) and index.dim():
+    if "scatter" in call.name and index.dim():
         return float(index.shape[arguments["dim"]])
     return _most_repeats(index)
 
 
-def narrow_depth_on_gpu(
-    operator: Any, arguments: Mapping[str, Any], results: Sequence[torch.Tensor]
-) -> float:
-    """CUDA also scans in the half dtype, and scatters the gradients of windows with atomic additions."""
-    name = name_of(operator)
+def narrow_depth_on_gpu(call: Call, results: Sequence[torch.Tensor]) -> float:
+    """CUDA also uses half precision for scans, and for the atomic additions in some gradients."""
+    name, arguments = call.name, call.arguments
     if name in ("cumsum", "logcumsumexp") and arguments["self"].dim():
         return float(arguments["self"].shape[arguments["dim"]])
     if re.search("(upsample|pool|pad).*_backward", name) and results:
@@ -160,25 +138,22 @@ def narrow_depth_on_gpu(
     return 1
 
 
-def repeated_lookups(operator: Any, arguments: Mapping[str, Any]) -> float:
-    """A bag adds the same row each time that it meets an index, and a loss the same weight for a class."""
-    if name_of(operator).startswith("nll_loss") and arguments.get("weight") is not None:
-        return _most_repeats(arguments["target"])
-    return _most_repeats(arguments["indices"]) if "embedding_bag" in name_of(operator) else 1
+def repeated_lookups(call: Call) -> float:
+    """How often one term recurs: an embedding's row for a repeated index, or a class's weight in a loss."""
+    if call.name.startswith("nll_loss") and call.arguments.get("weight") is not None:
+        return _most_repeats(call.arguments["target"])
+    return _most_repeats(call.arguments["indices"]) if "embedding_bag" in call.name else 1
 
 
 def _most_repeats(index: torch.Tensor) -> float:
     return float(index.unique(return_counts=True)[1].max()) if index.numel() else 1
 
 
-def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
-    """How often a sum may meet one term, as its ``factors`` largest operands are constant along a side."""
-    operands = [v for v in arguments.values() if isinstance(v, torch.Tensor) and v.is_floating_point()]
-    operands = sorted(
-        (x for x in operands if x.layout == torch.strided and not (x.is_nested or x.is_meta)),
-        key=torch.Tensor.numel,
-    )
-    dims = arguments.get("dim")
+def equal_terms(call: Call, factors: int) -> float:
+    """How often one term recurs because the ``factors`` largest operands are constant along a dimension."""
+    floats = [v for v in call.arguments.values() if isinstance(v, torch.Tensor) and v.is_floating_point()]
+    dense = [x for x in floats if x.layout == torch.strided and not (x.is_nested or x.is_meta)]
+    operands, dims = sorted(dense, key=torch.Tensor.numel), call.arguments.get("dim")
 
     def repeats(x: torch.Tensor) -> float:
         sides = [dims] if isinstance(dims, int) else dims or range(x.dim())
@@ -192,61 +167,55 @@ def equal_terms(arguments: Mapping[str, Any], factors: int) -> float:
     return min(sorted(map(repeats, large))[-factors:], default=1)
 
 
-def is_plain_sum(operator: Any) -> bool:
-    return name_of(operator) in ("sum", "mean")
+def is_solver(call: Call) -> bool:
+    return "linalg" in call.name
 
 
-def is_softmax(operator: Any) -> bool:
-    return name_of(operator) in ("_softmax", "_safe_softmax")
-
-
-def is_solver(operator: Any) -> bool:
-    return "linalg" in name_of(operator)
-
-
-def product_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
+def product_depth(call: Call) -> float:
     """How many products one result of a matmul, a convolution or a solver may sum."""
-    if _KINDS.get(name_of(operator)) is Kind.CONVOLUTION:
+    arguments = call.arguments
+    if _KINDS.get(call.name) is Kind.CONVOLUTION:
         maps = [arguments[name] for name in ("grad_output", "input") if "grad_output" in arguments]
-        return max([_window_depth(arguments), *(m.numel() / max(1, m.shape[1]) for m in maps)])
-    operands = [value for value in arguments.values() if isinstance(value, torch.Tensor) and value.dim()]
-    if not operands:
+        return max([_window_depth(call), *(m.numel() / max(1, m.shape[1]) for m in maps)])
+    if not (operands := _operands(call)):
         return 1
-    if is_solver(operator):
-        # A solver sweeps over its matrix many times.
+    if is_solver(call):
+        # A solver passes over its matrix many times.
         return float(max(max(operand.shape[-2:]) for operand in operands) ** 2)
-    if name_of(operator) == "_trilinear":  # it sums over two sides at once
+    if call.name == "_trilinear":  # it sums over two dimensions at once
         return float(max(operand.numel() / max(1, min(operand.shape)) for operand in operands))
     left = next((arguments[name] for name in ("mat1", "batch1", "mat") if name in arguments), operands[0])
-    return float(left.shape[-1] * (len(left) if name_of(operator) == "addbmm" else 1))
+    return float(left.shape[-1] * (len(left) if call.name == "addbmm" else 1))
 
 
-def transform_depth(operator: Any, arguments: Mapping[str, Any]) -> float:
+def transform_depth(call: Call) -> float:
     """cuDNN and NNPACK may use Winograd or FFT, which lose three more bits. A stride rules them out."""
-    transformable = (
-        _KINDS.get(name_of(operator)) is Kind.CONVOLUTION and arguments["weight"].shape[2:].numel() > 1
-    )
-    strided = transformable and name_of(operator) == "convolution" and max(arguments["stride"]) > 1
-    return 64 * _window_depth(arguments) if transformable and (not strided or arguments["transposed"]) else 0
+    if _KINDS.get(call.name) is not Kind.CONVOLUTION or call.arguments["weight"].shape[2:].numel() <= 1:
+        return 0
+    strided = call.name == "convolution" and max(call.arguments["stride"]) > 1
+    return 0 if strided and not call.arguments["transposed"] else 64 * _window_depth(call)
 
 
-def _window_depth(arguments: Mapping[str, Any]) -> float:
-    shape = arguments["weight"].shape
+def _operands(call: Call) -> list[torch.Tensor]:
+    return [value for value in call.arguments.values() if isinstance(value, torch.Tensor) and value.dim()]
+
+
+def _window_depth(call: Call) -> float:
+    shape = call.arguments["weight"].shape
     return float(max(shape[:2]) * shape[2:].numel())
 
 
-def sum_depth(operator: Any, arguments: Mapping[str, Any], results: Sequence[torch.Tensor]) -> float:
+def sum_depth(call: Call, results: Sequence[torch.Tensor]) -> float:
     """How many terms one result of any other operator may sum, judged by the sizes alone."""
-    operands = [value for value in arguments.values() if isinstance(value, torch.Tensor) and value.dim()]
-    if not operands:
+    if not (operands := _operands(call)):
         return 1
-    if "upsample" in name_of(operator) or "grid_sampler" in name_of(operator):
+    if "upsample" in call.name or "grid_sampler" in call.name:
         # The source coordinate is rounded up to four times, each costing as many roundoffs as it is large.
         side = max(size for tensor in (*operands, *results) for size in tensor.shape[2:] or [1])
-        # A cubic weight is what is left of terms that add up to about 30.
-        return (4.0 * side + 30 * ("bicubic" in name_of(operator))) ** 2
+        # A cubic weight comes from cancelling terms whose sizes add up to about 30.
+        return (4.0 * side + (30 if "bicubic" in call.name else 0)) ** 2
     largest = max(operands, key=torch.Tensor.numel)
-    dim = arguments.get("dim")
+    dim = call.arguments.get("dim")
     along = largest.shape[dim if isinstance(dim, int) and -largest.dim() <= dim < largest.dim() else -1]
     fewest = min((result.numel() for result in results if result.numel()), default=1)
     return max(16, along, largest.numel() / fewest)

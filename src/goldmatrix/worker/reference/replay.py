@@ -1,8 +1,6 @@
 """Runs a case in float64 with the decisions that the judged run made at its branch points."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import numpy as np
 import torch
@@ -11,10 +9,7 @@ from goldmatrix.portable.envelope import Arithmetic, Replay
 from goldmatrix.portable.tensors import FLOATS, Tensor, Tensors
 from goldmatrix.worker.cases.decorator import Skipped
 from goldmatrix.worker.reference.branches import Branches
-from goldmatrix.worker.reference.envelope import NoisyRuns, noiseless
-
-if TYPE_CHECKING:
-    from goldmatrix.worker.reference.envelope import Evaluate
+from goldmatrix.worker.reference.envelope import Evaluate, NoisyRuns
 
 
 def replayed(
@@ -22,18 +17,18 @@ def replayed(
 ) -> Replay:
     decisions = [torch.from_numpy(recorded[str(site)].data.copy()) for site in range(len(recorded))]
     natural = Branches()
-    plain = moved = noiseless(evaluate, dtype, natural)
+    plain = moved = NoisyRuns(evaluate, dtype, natural).baseline
     if [(d.dtype, d.shape) for d in decisions] != [(d.dtype, d.shape) for d in natural.decisions]:
-        raise Skipped("it calls other operators in float64")
+        raise Skipped("it calls different operators in float64")
 
-    flips = [0, 0]
+    accepted = refused = 0
     if _differences(decisions, natural.decisions):
-        jumps = Branches(decisions, is_measured=True)
-        NoisyRuns(evaluate, dtype, jumps).measure(arithmetic)
-        honest = jumps.honest(reach)
-        flips = [_differences(honest, jumps.decisions), _differences(honest, decisions)]
-        moved = noiseless(evaluate, dtype, Branches(honest))
-    return Replay({name: _shift(plain[name], moved[name]) for name in plain}, flips[0], flips[1], list(reach))
+        branches = Branches(decisions, is_measured=True)
+        NoisyRuns(evaluate, dtype, branches).measure(arithmetic)
+        kept = branches.accepted(reach)
+        accepted, refused = _differences(kept, branches.decisions), _differences(kept, decisions)
+        moved = NoisyRuns(evaluate, dtype, Branches(kept)).baseline
+    return Replay({name: _shift(plain[name], moved[name]) for name in plain}, accepted, refused, list(reach))
 
 
 def _differences(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> int:

@@ -1,4 +1,4 @@
-"""What a torch before 2.0, which has no dispatch modes, can do of widening.py: it widens float32 alone."""
+"""Widening for torch before 2.0, which has no dispatch modes. It patches functions that return float32."""
 
 from __future__ import annotations
 
@@ -26,23 +26,18 @@ def without_float32(jitter: Stream | None) -> Iterator[None]:
             result = function(*args, **kwargs)
             if getattr(result, "dtype", None) != torch.float32:
                 return result
-            wide = (
-                result.detach().double().requires_grad_() if kwargs.get("requires_grad") else result.double()
-            )
-            if jitter is None or not rounds or kwargs.get("requires_grad"):
-                return wide
-            return wide * torch.from_numpy(1 + (jitter.uniform(wide.numel()) * 2 - 1) * _JITTER).view(
-                wide.shape
-            )
+            if kwargs.get("requires_grad"):
+                return result.detach().double().requires_grad_()
+            if jitter is None or not rounds:
+                return result.double()
+            factors = 1 + (jitter.uniform(result.numel()) * 2 - 1) * _JITTER
+            return result.double() * torch.from_numpy(factors).view(result.shape)
 
         return call
 
-    places = [(torch.Tensor, name) for name in _CASTS] + [
-        (torch, n) for n in (*_EXACT_FACTORIES, *_FACTORIES)
-    ]
     with contextlib.ExitStack() as stack:
-        for owner, name in places:
-            stack.enter_context(
-                mock.patch.object(owner, name, widening(getattr(owner, name), name not in _EXACT_FACTORIES))
-            )
+        for name in (*_CASTS, *_EXACT_FACTORIES, *_FACTORIES):
+            owner = torch.Tensor if name in _CASTS else torch
+            patched = widening(getattr(owner, name), rounds=name not in _EXACT_FACTORIES)
+            stack.enter_context(mock.patch.object(owner, name, patched))
         yield

@@ -1,39 +1,41 @@
 """Finds the first step of a case that goes wrong, by repeating each in float64 on the inputs that it got."""
 
-from __future__ import annotations
-
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Callable, ContextManager
+from typing import Any, ContextManager
 
-from goldmatrix.portable.envelope import Arithmetic
-from goldmatrix.portable.protocol import Trace
+from goldmatrix.portable.protocol import Order, Trace
+from goldmatrix.worker.cases.collection import Case
+from goldmatrix.worker.cases.context import Context
 from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
-from goldmatrix.worker.trace.modules import CheckingModules
-from goldmatrix.worker.trace.places import Places
-from goldmatrix.worker.trace.step_checker import Audit
+from goldmatrix.worker.evaluation import Evaluator
+from goldmatrix.worker.trace.modules import check_module
+from goldmatrix.worker.trace.step_checker import StepChecker
 
-__all__ = ["Places", "trace"]
+if HAS_DISPATCH_MODES:
+    from goldmatrix.worker.trace.operators import CheckingOperators
 
 
-def trace(
-    run: Callable[[Places, ContextManager[Any]], object],
-    dtype: str,
-    arithmetic: Arithmetic,
-    script: Path,
-    device: str,
-    failed: bool,
-) -> Trace:
-    """``run`` runs the case inside a context. A script for the step that matters most goes to ``script``."""
-    audits = []
-    if HAS_DISPATCH_MODES:
-        from goldmatrix.worker.trace.operators import CheckingOperators
+def trace(evaluator: Evaluator, case: Case, order: Order, script: Path) -> Trace:
+    """Also writes ``script``, which reproduces the first wrong step, or else the least accurate one."""
 
-        with Audit("operator", dtype, arithmetic) as audit, audit.places.followed():
-            run(audit.places, CheckingOperators(audit))
-        audits.append(audit)
-    # A module can be wrong though each of its operators is right, if it takes another path in float64.
-    if not audits or (failed and not audits[0].wrong):
-        with Audit("module", dtype, arithmetic) as audit:
-            run(audit.places, audit.places.followed(CheckingModules(audit)))
-        audits.append(audit)
-    return (audits[-1] if audits[-1].wrong else audits[0]).conclude(script, device)
+    def run(checker: StepChecker, mode: ContextManager[Any]) -> None:
+        def function(t: Context, **params: Any) -> Any:
+            checker.places.roots = t._modules
+            return case.definition.function(t, **params)
+
+        evaluator.evaluate(case, function, mode)
+
+    # Modes, autocast and autograd's state are thread-local, so another thread is free of the case's.
+    with ThreadPoolExecutor(1) as thread:
+        operators = StepChecker("operator", case.dtype, order.arithmetics[0], thread)
+        modules = StepChecker("module", case.dtype, order.arithmetics[0], thread)
+        if HAS_DISPATCH_MODES:
+            with operators.places.followed():
+                run(operators, CheckingOperators(operators))
+        # A module can be wrong though each of its operators is right, if it takes another path in float64.
+        if not HAS_DISPATCH_MODES or (order.failed and not operators.wrong):
+            run(modules, modules.places.followed(functools.partial(check_module, modules)))
+    chosen = operators if HAS_DISPATCH_MODES and not modules.wrong else modules
+    return chosen.conclude(script, evaluator.switches.device.script_device)

@@ -11,44 +11,38 @@ import torch
 from torch import Tensor, nn
 
 from goldmatrix.worker.trace.script import Script
-from goldmatrix.worker.trace.step_checker import Audit, Subject, Widen, leaves, mapped, without_indices
+from goldmatrix.worker.trace.step_checker import StepCall, StepChecker, Widen, without_indices
+from goldmatrix.worker.tree import leaves, map_leaves, named_leaves
+
+# A module that gets any other argument, such as a cache, is not checked: a second call could change it.
+_VALUES = (Tensor, int, float, str, type(None), torch.dtype)
 
 
-class CheckingModules:
-    def __init__(self, audit: Audit) -> None:
-        self._audit = audit
+def check_module(
+    checker: StepChecker, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
+) -> Any:
+    given = map_leaves(lambda x: x.detach().clone(), (args, kwargs), Tensor)
+    buffers = {id(buffer): buffer.clone() for buffer in module.buffers()}  # the call may update them
+    result = call(module, *args, **kwargs)
 
-    def __call__(self, plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        given = mapped(lambda x: x.detach().clone(), (args, kwargs))
-        buffers = {id(buffer): buffer.clone() for buffer in module.buffers()}  # the call may move them
-        result = plain(module, *args, **kwargs)
+    def repeat(widen: Widen) -> list[Tensor]:
+        wide_args, wide_kwargs = map_leaves(widen, given, Tensor)
+        with _with_weights(module, lambda x: widen(buffers.get(id(x), x))):
+            return leaves(module(*wide_args, **wide_kwargs), Tensor)
 
-        def repeat(widen: Widen) -> list[Tensor]:
-            wide_args, wide_kwargs = mapped(widen, given)
-            with _with_weights(module, lambda x: widen(buffers.get(id(x), x))):
-                return leaves(module(*wide_args, **wide_kwargs))
-
-        # Any other object, such as a cache, could be changed by a second call.
-        if leaves(result) and _holds_only_values(given) and not self._audit.wrong:
-            name, place, inputs, outputs = (
-                type(module).__name__,
-                self._audit.places.here(),
-                leaves(given),
-                leaves(result),
-            )
-            defined, dtype = (
-                without_indices(inputs, outputs),
-                "bfloat16" if _under_autocast() else self._audit.dtype,
-            )
-            self._audit.check(
-                Subject(name, place, inputs, outputs, defined, repeat, lambda: _script(module, given), dtype)
-            )
-        return result
+    inputs, outputs = leaves(given, Tensor), leaves(result, Tensor)
+    if outputs and not checker.wrong and all(isinstance(leaf, _VALUES) for _, leaf in named_leaves(given)):
+        name, place, defined = type(module).__name__, checker.places.here(), without_indices(inputs, outputs)
+        dtype = "bfloat16" if _under_autocast() else checker.dtype
+        checker.check(
+            StepCall(name, place, inputs, outputs, defined, repeat, lambda: _script(module, given), dtype)
+        )
+    return result
 
 
 @contextlib.contextmanager
 def _with_weights(module: nn.Module, widen: Widen) -> Iterator[None]:
-    """In place, since hooks and closures would not follow a copy."""
+    """Swaps the weights in place, because hooks and closures would not see a copy."""
     own = [
         (part, name, tensor)
         for part in module.modules()
@@ -65,12 +59,6 @@ def _with_weights(module: nn.Module, widen: Widen) -> Iterator[None]:
             setattr(part, name, tensor)
 
 
-def _holds_only_values(value: object) -> bool:
-    if isinstance(value, (dict, list, tuple)):
-        return all(map(_holds_only_values, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (Tensor, int, float, str, type(None), torch.dtype))
-
-
 def _under_autocast() -> bool:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -84,15 +72,13 @@ class _OnTensors(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         remaining = iter(inputs)
-        args, kwargs = mapped(lambda _: next(remaining).clone(), self._given)
-        return tuple(leaves(self.module(*args, **kwargs)))
+        args, kwargs = map_leaves(lambda _: next(remaining).clone(), self._given, Tensor)
+        return tuple(leaves(self.module(*args, **kwargs), Tensor))
 
 
 def _script(module: nn.Module, given: Any) -> Script:
-    file = io.BytesIO()
+    file, inputs = io.BytesIO(), leaves(given, Tensor)
     with torch.no_grad(), _with_weights(module, lambda x: x.detach().clone()):
-        torch.jit.save(
-            torch.jit.trace(_OnTensors(module, given), tuple(leaves(given)), check_trace=False), file
-        )
+        torch.jit.save(torch.jit.trace(_OnTensors(module, given), tuple(inputs), check_trace=False), file)
     call = 'torch.jit.load(io.BytesIO(saved["module"].numpy()), DEVICE)(*x)'
-    return Script(type(module).__name__, call, leaves(given), module=file.getvalue())
+    return Script(type(module).__name__, call, inputs, module=file.getvalue())

@@ -1,4 +1,4 @@
-"""Where in a model, and in its source, a step runs."""
+"""Finds the module and the source line in which a step runs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Places:
 
     @contextlib.contextmanager
     def followed(self, around: Callable[..., Any] | None = None) -> Iterator[None]:
-        """Hooks would miss keyword arguments on old releases, and turn fused layers off."""
+        """Patches Module.__call__. Hooks would miss keywords on old releases, and turn fused layers off."""
         plain, thread = nn.Module.__call__, threading.get_ident()
 
         def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +57,7 @@ class Places:
         return Place(self._stack[-1] if self._stack else None, source)
 
     def names(self) -> dict[int, str]:
-        """By each module's id. Of several models, each is numbered in the order in which the case got it."""
+        """Each module's name, by its id(). Several models are numbered in the order of their first use."""
         models: list[nn.Module] = []
         known: set[int] = set()
         for model in (*self.roots, *self._outermost):
@@ -66,7 +66,7 @@ class Places:
                 known.update(map(id, model.modules()))
         names = {}
         for number, model in enumerate(models):
-            root = type(model).__name__ + f"[{number}]" * (len(models) > 1)
+            root = f"{type(model).__name__}[{number}]" if len(models) > 1 else type(model).__name__
             for path, module in model.named_modules(prefix=root):
                 names[id(module)] = root if module is model else f"{path} ({type(module).__name__})"
         return names

@@ -7,7 +7,6 @@ import io
 import math
 import subprocess
 import sys
-import textwrap
 import zlib
 from pathlib import Path
 from typing import Sequence
@@ -18,7 +17,6 @@ import torch
 from goldmatrix.portable.tensors import Array
 from goldmatrix.worker.devices.switches import allows_tf32
 
-# More than this goes in a file beside the script.
 _MOST_EMBEDDED_BYTES = 1 << 18
 
 _TEMPLATE = '''\
@@ -59,7 +57,8 @@ def main():
     error = (actual.double() - expected).abs().masked_fill(same, 0)
     margins = (error / saved["limits"]).masked_fill(same, 0)
     worst = int(margins.argmax())
-    print("torch", torch.__version__, "on", torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU")
+    hardware = "the CPU" if DEVICE == "cpu" else getattr(torch, DEVICE).get_device_name()
+    print("torch", torch.__version__, "on", hardware)
     print(f"element {{worst}} is {{actual[worst]:.9g}}, and in float64 {{expected[worst]:.9g}}")
     margin = torch.stack([margins.max(), margins.pow(2).mean().sqrt() / {rms_share:.3f}]).max()
     assert margin <= 1, f"the error is {{margin:.3g}} times what rounding can explain"
@@ -74,7 +73,7 @@ main()
 
 
 class Script:
-    """``call`` is an expression in ``x``, the list of the inputs."""
+    """``call`` is the step as a Python expression, in which ``x`` is the list of the inputs."""
 
     def __init__(
         self,
@@ -87,7 +86,7 @@ class Script:
     ) -> None:
         self._name, self._call, self._has_float64_form = name, call, has_float64_form
         self._about = [
-            f"x[{i}]: {str(x.dtype)[6:]}, shape {list(x.shape)}, strides {list(x.stride())}"
+            f"    # x[{i}]: {str(x.dtype)[6:]}, shape {list(x.shape)}, strides {list(x.stride())}"
             for i, x in enumerate(inputs)
         ]
         self._switches = {
@@ -95,12 +94,9 @@ class Script:
             "matmul_tf32": allows_tf32("matmul"),
             "cudnn_tf32": allows_tf32("conv"),
         }
-        # Saved at once, since the case goes on to change them.
-        self._file = io.BytesIO()
-        torch.save(
-            {"inputs": [x.detach() for x in inputs], "module": torch.tensor(np.frombuffer(module, np.uint8))},
-            self._file,
-        )
+        # Saved now, because the case may go on to change the inputs.
+        self._file, traced = io.BytesIO(), torch.tensor(np.frombuffer(module, np.uint8))
+        torch.save({"inputs": [x.detach() for x in inputs], "module": traced}, self._file)
 
     def write(
         self, path: Path, device: str, position: int, expected: Array, limits: Array, rms_share: float
@@ -114,20 +110,21 @@ class Script:
             saved["expected"] = torch.tensor(expected)
         torch.save(saved, file)
         packed = zlib.compress(file.getvalue())
-        if beside := len(packed) > _MOST_EMBEDDED_BYTES:
+        if len(packed) > _MOST_EMBEDDED_BYTES:
             path.with_suffix(".bin").write_bytes(packed)
+            data, embedded = 'pathlib.Path(__file__).with_suffix(".bin").read_bytes()', ""
+        else:
+            data, embedded = "base64.b64decode(DATA)", base64.encodebytes(packed).decode().strip()
         text = _TEMPLATE.format(
             name=self._name,
             device=device,
-            inputs=textwrap.indent("\n".join(self._about), "    # "),
-            data='pathlib.Path(__file__).with_suffix(".bin").read_bytes()'
-            if beside
-            else "base64.b64decode(DATA)",
+            inputs="\n".join(self._about),
+            data=data,
             call=self._call,
             position=position,
             expected=reference,
             rms_share=rms_share,
-            embedded="" if beside else base64.encodebytes(packed).decode().strip(),
+            embedded=embedded,
             **self._switches,
         )
         path.write_text(text, encoding="utf-8")

@@ -1,8 +1,9 @@
-"""Sends products, convolutions and attention through the model of a GPU's tensor cores."""
+"""An emulated GPU: the CPU computes products, convolutions and attention as tensor cores would."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from typing import Any, Iterator, Sequence
 
@@ -11,9 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from goldmatrix.emulate import tensor_cores
-from goldmatrix.worker.devices.switches import Switch, allows_tf32
-from goldmatrix.worker.modes import Call, OperatorMode
-from goldmatrix.worker.reference.operators import RECURRENT_LAYERS, name_of
+from goldmatrix.portable.fingerprint import Fingerprint
+from goldmatrix.worker.devices.cpu import Cpu
+from goldmatrix.worker.devices.switches import Switch, allows_tf32, find, unfrozen
+from goldmatrix.worker.modes import RECURRENT_LAYERS, Call, OperatorMode
 
 # Each product, with the names of its two factors.
 _FACTORS = {
@@ -27,20 +29,35 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _FORMATS = {torch.float32: "tf32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-class TensorCores(OperatorMode):
-    """Like a GPU, it follows torch's TF32 switches as they stand at each call."""
-
+class EmulatedGpu(Cpu):
     def __init__(self, architecture: str) -> None:
         super().__init__()
-        self._gpu, self._recurrence = tensor_cores.MODELS[architecture], _Recurrence()
+        self._architecture, self.script_device = architecture, "cuda"
+        self.has_tf32 = self.has_bfloat16 = int(architecture[2:-1]) >= 8
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._recurrence, self:
+    def arithmetic(self) -> Iterator[None]:
+        # The CPU's fused layers would hide their products from the dispatch mode.
+        with unfrozen():
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        if set_fastpath_enabled := find("backends.mha.set_fastpath_enabled"):
+            set_fastpath_enabled(False)
+        with _Recurrence() as recurrence, _TensorCores(self._architecture, recurrence):
             yield
 
+    def describe(self, host: Fingerprint) -> Fingerprint:
+        return dataclasses.replace(host, architecture=self._architecture)
+
+
+class _TensorCores(OperatorMode):
+    """Like a GPU, it reads torch's TF32 switches at each call."""
+
+    def __init__(self, architecture: str, recurrence: _Recurrence) -> None:
+        super().__init__()
+        self._gpu, self._recurrence = tensor_cores.MODELS[architecture], recurrence
+
     def on_call(self, call: Call) -> Any:
-        name = name_of(call.operator)
+        name = call.name
         switch: Switch
         if name in _FACTORS:
             method, switch = self._product, "rnn" if self._recurrence.is_running() else "matmul"
@@ -56,16 +73,15 @@ class TensorCores(OperatorMode):
             return call.run()
         # An in-place product overwrites its addend.
         arguments = {**call.with_defaults(), **{key: value.clone() for key, value in call.written.items()}}
-        results = call.run()  # it checks the arguments, and lays the results out
-        for result, values in zip(
-            results if isinstance(results, tuple) else [results], method(name, arguments)
-        ):
+        results = call.run()  # only to check the arguments, and to get the results' layout
+        outputs = results if isinstance(results, tuple) else [results]
+        for result, values in zip(outputs, method(name, arguments)):
             if result is not None and values is not None:
                 result.copy_(values.reshape(result.shape))
         return results
 
     def _matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """In float32, for operands with the same batch sides."""
+        """The result is float32. The operands must have equal batch dimensions."""
         left, right = (x.detach().float().reshape(-1, *x.shape[-2:]).numpy() for x in (a, b))
         product = torch.from_numpy(tensor_cores.matmul(left, right, self._gpu, self._format))
         return product.view(*a.shape[:-1], b.shape[-1])
@@ -78,9 +94,9 @@ class TensorCores(OperatorMode):
         return [product + given["self"].float() * given["beta"] if given["beta"] else product]
 
     def _convolution(self, name: str, given: dict[str, Any]) -> list[Tensor | None]:
-        """A transposed convolution is the gradient of a plain one, with the roles of its maps swapped."""
+        """A transposed convolution is the gradient of a plain one, so its input and output swap roles."""
         x, transposed, windows = given["input"], given["transposed"], _Windows(given)
-        weight = windows.grouped_weight(given["weight"])
+        weight = given["weight"].reshape(given["groups"], len(given["weight"]) // given["groups"], -1)
 
         def gathered(large: Tensor, small: Sequence[int]) -> Tensor:
             return windows.ungrouped(self._matmul(windows.patches(large, small), weight.mT), small)
@@ -100,7 +116,7 @@ class TensorCores(OperatorMode):
         return [dx, self._matmul(windows.grouped(small).mT, windows.patches(large, small.shape))]
 
     def _attention(self, name: str, given: dict[str, Any]) -> list[Tensor | None]:
-        """As the fused kernels do it: scores stay in float32, and are cut only to enter a product."""
+        """As in the fused kernels, scores stay in float32, and are rounded only as operands of a product."""
         q = given["query"]
         repeats = q.shape[1] // given["key"].shape[1]
         k, v = (given[key].repeat_interleave(repeats, 1) for key in ("key", "value"))
@@ -123,17 +139,17 @@ class TensorCores(OperatorMode):
 
 
 class _Recurrence(TorchFunctionMode):
-    """Finds the products of recurrent layers, which a GPU leaves to cuDNN and its switch."""
+    """Finds the products of recurrent layers, which on a GPU follow cuDNN's TF32 switch."""
 
     def __init__(self) -> None:
         super().__init__()
         self._inside = False
-        self._nodes: set[int] = set()  # of autograd's graph, by their numbers
+        self._nodes: set[int] = set()  # the sequence numbers of those layers' autograd nodes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") not in RECURRENT_LAYERS:
             return func(*args, **(kwargs or {}))
-        next_node = getattr(torch.autograd, "_get_sequence_nr", lambda: 0)  # 2.0 can't tell
+        next_node = getattr(torch.autograd, "_get_sequence_nr", lambda: 0)  # missing in torch 2.0
         self._inside, first = True, next_node()
         try:
             return func(*args, **(kwargs or {}))
@@ -147,14 +163,14 @@ class _Recurrence(TorchFunctionMode):
 
 
 class _Windows:
-    """Lays a convolution out as a matrix product for each group. Its windows slide over the large map."""
+    """Lays a convolution out as one matrix product for each group.
+
+    Windows slide over the ``large`` feature map, and each gives one position of the ``small`` one.
+    """
 
     def __init__(self, given: dict[str, Any]) -> None:
-        self._weight, self._groups, self._transposed = (
-            given["weight"].shape,
-            given["groups"],
-            given["transposed"],
-        )
+        self._groups, self._transposed = given["groups"], given["transposed"]
+        self._weight = given["weight"].shape
         self._kernel = self._weight[2:]
         self._stride, self._padding, self._dilation, self._extra = (
             (list(given[key]) * len(self._kernel))[: len(self._kernel)]
@@ -170,18 +186,15 @@ class _Windows:
         sizes = [(size + 2 * pad - reach) // step + 1 for size, step, pad, reach, _ in sides]
         return [shape[0], self._weight[0], *sizes]
 
-    def grouped_weight(self, weight: Tensor) -> Tensor:
-        return weight.reshape(self._groups, len(weight) // self._groups, -1)
-
     def grouped(self, small: Tensor) -> Tensor:
-        """[group, place, channel]"""
+        """Returns [group, position, channel]."""
         return small.transpose(0, 1).reshape(self._groups, small.shape[1] // self._groups, -1).mT
 
     def ungrouped(self, grouped: Tensor, small: Sequence[int]) -> Tensor:
         return grouped.mT.reshape(small[1], small[0], *small[2:]).transpose(0, 1)
 
     def patches(self, large: Tensor, small: Sequence[int]) -> Tensor:
-        """[group, place, channel and offset in the window]"""
+        """Returns [group, position, channel and offset in the window]."""
         rank = len(self._kernel)
         x = torch.constant_pad_nd(large, [pad for pad in reversed(self._padding) for _ in range(2)])
         for side, (reach, step, gap) in enumerate(zip(self._reach, self._stride, self._dilation), 2):
@@ -190,7 +203,7 @@ class _Windows:
         return x.reshape(self._groups, small[0] * math.prod(small[2:]), -1)
 
     def folded(self, patches: Tensor, large: Sequence[int], small: Sequence[int]) -> Tensor:
-        """Each value is added where ``patches`` would have taken it from. Place 0 is the padding."""
+        """Adds each value where ``patches`` would have read it. Index 0 collects the padding."""
         places = self.patches(torch.arange(1, math.prod(large) + 1).view(*large), small)
         total = torch.zeros(math.prod(large) + 1, dtype=torch.float32)
         return total.index_add_(0, places.flatten(), patches.flatten())[1:].view(*large)
@@ -202,5 +215,5 @@ def _is_plain(call: Call) -> bool:
 
 
 def _is_depthwise(call: Call) -> bool:
-    """Its kernels use no tensor cores."""
+    """Depthwise convolutions use no tensor cores."""
     return bool(call.arguments["groups"] > 1 and call.arguments["weight"].shape[1] == 1)

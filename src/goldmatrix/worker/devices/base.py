@@ -1,0 +1,72 @@
+"""What the worker needs from a kind of hardware. The defaults suit a device that needs no special care."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, ClassVar, ContextManager
+
+import torch
+
+from goldmatrix.portable.fingerprint import Fingerprint
+
+
+class Usage:
+    """Tells whether one run of a case made the device compute anything."""
+
+    def note_input(self, tensor: torch.Tensor) -> None:
+        """Copying an input to the device doesn't count as computing."""
+
+    def was_idle(self, returned: object) -> bool:
+        return False
+
+
+class Device:
+    type: ClassVar[str]  # torch's name for it
+    backend: ClassVar[str]  # its torch.distributed backend
+    has_tf32 = False
+    has_bfloat16 = True
+
+    def __init__(self) -> None:
+        self.name = self.type  # for torch.device(); a rank adds an index
+        self.script_device = self.type  # where a reproducer script runs
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @staticmethod
+    def why_unavailable() -> str:
+        """Why a torch that was built for this kind can't use it; empty for any other torch."""
+        return ""
+
+    def obstacle(self) -> str:
+        """Why no case can run here; empty if cases can."""
+        return ""
+
+    def group_obstacle(self, ranks: int) -> str:
+        """Why ``backend`` can't run this many ranks; empty if it can."""
+        return ""
+
+    def select(self, rank: int) -> None:
+        """Chooses the device that this rank's process uses."""
+
+    def seed(self, seed: int) -> None:
+        """Seeds the device's own generator."""
+
+    def synchronize(self) -> None:
+        """Waits for queued kernels, and raises their errors."""
+
+    def is_broken(self) -> bool:
+        """Whether a failed case left the device unusable in this process."""
+        return False
+
+    def arithmetic(self) -> ContextManager[Any]:
+        """Inside it, operators round as this device does. Enter it after ``Switches.reset``."""
+        return contextlib.nullcontext()
+
+    def watch_usage(self) -> Usage:
+        return Usage()
+
+    def describe(self, host: Fingerprint) -> Fingerprint:
+        """Adds this device to the fingerprint of its host."""
+        return host

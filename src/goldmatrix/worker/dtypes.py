@@ -1,0 +1,11 @@
+"""Helpers for torch's dtypes. A complex one counts as a float."""
+
+import torch
+
+
+def is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
