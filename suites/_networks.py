@@ -11,7 +11,7 @@ from torch.nn import functional
 
 
 def gradients(y: Tensor, incoming: Tensor, net: nn.Module) -> dict[str, Tensor]:
-    """Of the matrices and kernels. That of a bias before a normalisation or a softmax is only rounding."""
+    """Biases are left out: before a normalisation or a softmax, their gradient is only rounding error."""
     weights = {name: weight for name, weight in net.named_parameters() if weight.dim() > 1}
     found = torch.autograd.grad(y, list(weights.values()), incoming)
     return {"y": y, **{f"d.{name}": gradient for name, gradient in zip(weights, found)}}
@@ -27,7 +27,7 @@ class Residual(nn.Module):
 
 
 def resnet(smooth: bool = False) -> nn.Module:
-    """A gradient jumps at ReLU's zero and at a max-pool's ties, so ``smooth`` replaces both."""
+    """``smooth`` replaces ReLU and max-pool, whose gradients are discontinuous."""
     activation, pool = (nn.SiLU, nn.AvgPool2d) if smooth else (nn.ReLU, nn.MaxPool2d)
 
     def conv(inward: int, outward: int, size: int, stride: int = 1) -> nn.Module:
@@ -56,7 +56,7 @@ class Applied(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    """Over batch, tokens, width. It takes the fused kernel where there is one."""
+    """Its input is [batch, tokens, width]. It uses the fused kernel if this torch has one."""
 
     def __init__(self, width: int, heads: int, causal: bool = False) -> None:
         super().__init__()

@@ -106,7 +106,7 @@ def errors(result):
 
 
 def rounding(result):
-    """The same, for the reference when it is off by a quarter of a last place."""
+    """The errors that the reference would have if it were off by a quarter of a last place."""
     share = 1 + tensors.FLOATS[result.dtype].roundoff / 2
     return errors(result._replace(outputs={n: v * share for n, v in REFERENCES[result.case].items()}))
 
@@ -181,7 +181,7 @@ GOLDENS = {
 HONEST = run_all(honest_jobs())
 for r in [*GOLDENS.values(), *HONEST]:
     NOISE[r.target, r.case] = np.maximum(NOISE.get((r.target, r.case), rounding(r)), errors(r))
-# One that changes no more than honest rounding does, such as TF32 where it is allowed, is no fault.
+# A fault that changes no more than correct rounding does, such as TF32 where it is allowed, doesn't count.
 PLANTED = [r for r in planted() if times_noise(r) >= 3]
 
 for title, tuning in (("The kinds of case for tuning", True), ("The other kinds", False)):

@@ -163,7 +163,7 @@ def relu_resnet(t, values):
 
 TUNING = tuple(KINDS)
 
-# These only report. Whoever tunes the judge after reading their figures moves them up, and writes new ones.
+# These are held out. If you tune the judge after reading their figures, move them up and write new ones.
 
 
 @trial()

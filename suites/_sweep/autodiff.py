@@ -83,7 +83,7 @@ def gradients(y: Array, incoming: Array, leaves: Sequence[Traced]) -> list[Array
     waiting = {y.serial: (y, incoming)} if isinstance(y, Traced) else {}
     found = {}
     while waiting:
-        node, gradient = waiting.pop(max(waiting))  # all that used it were made later
+        node, gradient = waiting.pop(max(waiting))  # every node that used it is newer, and so already done
         found[node.serial] = None if node.sources else gradient
         for source, back in node.sources:
             waiting[source.serial] = source, back(gradient) + waiting.get(source.serial, (source, 0))[1]

@@ -1,4 +1,4 @@
-"""Packs wanted combinations into few rows."""
+"""Covers the wanted combinations of settings with few cases, which are called rows here."""
 
 from __future__ import annotations
 

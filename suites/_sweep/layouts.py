@@ -18,7 +18,7 @@ _FEWEST_DIMENSIONS = {"sliced": 1, "expanded": 1, "permuted": 3, "channels_last"
 
 
 def layouts_for(dimensions: int, repeating: bool) -> tuple[str, ...]:
-    """Those other than contiguous."""
+    """The layouts, other than contiguous, that a tensor with this many dimensions can have."""
     names = _PERMUTED + _GAPPED + REPEATING * repeating
     return tuple(name for name in names if dimensions >= _FEWEST_DIMENSIONS.get(name, 2))
 
@@ -45,7 +45,7 @@ class Laid(NamedTuple):
 
 
 def laid_out(values: Array, layout: str) -> Laid:
-    """Gaps hold NaN, so a kernel that reads one shows. A repeating layout keeps only some of the values."""
+    """Gaps hold NaN, to expose a kernel that reads them. A repeating layout keeps only some values."""
     if layout in SHRUNK:
         values = values[..., :1] if layout == "column" else values.ravel()[:1].reshape(())
     shape = values.shape

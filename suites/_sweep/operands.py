@@ -14,7 +14,7 @@ from goldmatrix.worker.cases.random_stream import Stream, rounded
 FINITE = ("normal", "far", "huge", "tiny")
 WITH_NAN = (*FINITE, "nan")
 WITH_INFINITY = (*WITH_NAN, "inf")
-# For operators whose elements don't meet: every exponent, and NaN, infinities, zeros and ones all over.
+# For elementwise operators: every exponent, and NaN, infinities, zeros and ones all over.
 ANYTHING = (*FINITE, "wide", "special")
 
 # These put NaN or infinity among normal values.
@@ -52,7 +52,7 @@ class Source(Stream):
         return self.spoiled(values)
 
     def spoiled(self, values: Array) -> Array:
-        """With the NaNs or infinities that the kind asks for."""
+        """Values of this kind, with the NaNs or infinities that it asks for."""
         count = len(values)
         if self.kind == "special":
             return np.where(self.uniform(count) < 0.4, _SPECIAL[self.integers(0, 7, count)], values)
@@ -95,7 +95,7 @@ class Operand(NamedTuple):
 
 
 def data(*shape: int) -> Operand:
-    """What the kinds of values apply to."""
+    """An operand that gets the case's kind of values, such as huge ones or NaN."""
     return Operand(shape, Source.swept)
 
 

@@ -18,7 +18,7 @@ _GENERAL = ("dtype", "option", "size", "values", "form")
 
 
 class _Space(NamedTuple):
-    """All that the choice depends on, so operators that are alike share the work."""
+    """Everything that the choice of cases depends on. Operators with an equal one share their plan."""
 
     axes: tuple[tuple[str, tuple[str, ...]], ...]  # the general ones, then the layout of each tensor
     never: frozenset[tuple[Setting, ...]]  # pairs that this operator rules out
@@ -138,7 +138,7 @@ def _needs(space: _Space) -> Iterator[dict[str, str]]:
             yield from crossed("dtype", "size", **together)
         for size, layout in itertools.product(_DEEP, ("contiguous", "sliced")):
             yield from crossed("option", dtype="bfloat16", size=size, **{slots[0]: layout})
-    # Sums stall in bfloat16, but in float16 they overflow.
+    # A long sum stops growing in bfloat16, and overflows in float16.
     for size in (*_DEEP, "block") if len(axes["option"]) > 1 or not space.elementwise else ():
         yield from crossed("option", dtype="float16", size=size, **plain)
     for a, b in itertools.combinations(axes, 2):
@@ -154,5 +154,5 @@ def _dense(layouts: Sequence[str]) -> str:
 
 
 def _labels(row: dict[str, str]) -> dict[str, str]:
-    """What goes into the id."""
+    """The settings that appear in the case's id."""
     return {axis: value for axis, value in row.items() if value not in ("", "contiguous")}

@@ -53,7 +53,7 @@ def _blanks(row: Row) -> list[str]:
 
 
 def _plainly(row: Row, t: Context) -> dict[str, torch.Tensor]:
-    """For the envelope, which no layout may change."""
+    """Runs the operator on contiguous inputs, because the envelope must not depend on the layout."""
     operands = {name: t.tensor(laid.values()) for name, laid in inputs_of(row).items()}
     outputs = _forward(row, operands, "forward")
     if row.form == "backward":

@@ -1,4 +1,4 @@
-"""Keeps the goldens of large outputs small, without leaving any element unseen."""
+"""Keeps the goldens of large outputs small, while every element still affects them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from _sweep.operands import NONFINITE
 from goldmatrix.portable.tensors import FLOATS
 from goldmatrix.worker.cases.random_stream import Stream
 
-WHOLE = 600  # elements
+WHOLE = 600  # an output of up to this many elements is stored whole
 _SAMPLE, _SUMS = 128, 64
 
 

@@ -24,7 +24,7 @@ class Operator:
 
     name: str
     formula: Callable[..., Any]
-    # From a size's numbers and the option's keywords.
+    # Makes the operands from a size's numbers and the option's keywords.
     operands: Callable[..., Mapping[str, Operand]]
     sizes: Mapping[str, Sequence[int]]
     # A function, or its path below torch. By default, the name in torch.nn.functional or else in torch.

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 
 class _Core(NamedTuple):
-    fraction_bits: int  # kept of each term, below the largest one's leading bit
-    lowest_exponent: int  # to which terms are ever aligned
-    block: Mapping[str, int]  # products that are added in one step, by format
+    fraction_bits: int  # how many bits below the largest term's leading bit each term keeps
+    lowest_exponent: int  # terms are never aligned to a lower exponent
+    block: Mapping[str, int]  # how many products are added in one step, by format
 
 
 _NO_EXPONENT = -500
@@ -89,7 +89,7 @@ def formats_of(gpu: str) -> list[str]:
 
 
 class _Operand(NamedTuple):
-    """The sum runs along the first side. Float64 holds every step exactly."""
+    """The sum runs along the first axis. Float64 holds every step exactly."""
 
     values: Array
     exponents: Array
@@ -127,7 +127,7 @@ class _Chain:
 
 
 def _leading(x: Array, form: _Format) -> Array:
-    """The exponents by which terms are aligned. Zeros take no part."""
+    """The exponents by which terms are aligned. A zero doesn't affect the alignment."""
     return np.where(x == 0, _NO_EXPONENT, _exponents(x, form)).astype(np.int16)
 
 

@@ -38,7 +38,7 @@ def derived_limits(sigma: Array, size: Array, dtype: str, sigmas: float, share: 
 
 
 def _hypot(a: Array, b: Array) -> Array:
-    """np.hypot takes longer than all the rest of a comparison, so it gets only extreme values."""
+    """np.hypot is about seven times slower, so it is only used where a square would overflow or vanish."""
     with np.errstate(all="ignore"):
         root: Array = np.square(b)
         root += np.square(a, dtype=b.dtype)
@@ -48,7 +48,7 @@ def _hypot(a: Array, b: Array) -> Array:
 
 
 def absolute_errors(found: Array, wanted: Array, dtype: str) -> Array:
-    """They are zero where NaN or infinity is in its right place, and infinite where it is not."""
+    """Each element's error. A NaN or an infinity gives zero if it is expected, and else infinity."""
     with np.errstate(all="ignore"):
         if dtype not in FLOATS:
             # Integers past 2^53 can differ and still be equal as floats.

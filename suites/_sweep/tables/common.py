@@ -17,7 +17,7 @@ ROWS = {
     "block": (4, 64, 160),
 }
 DEEP_ROWS = {**ROWS, "tall": (2003, 5, 4), "long": (1, 2, 20011)}
-# A side of one makes strides fit several layouts: samples and channels, the position, or samples alone.
+# With a size of one, strides fit several layouts: samples and channels, the position, or samples alone.
 IMAGES = {
     "empty": (0, 4, 6, 6),
     "one": (1, 1, 7, 6),
@@ -35,7 +35,7 @@ def without(sizes: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def shifted(x: Array, dim: Any) -> tuple[Array, Array]:
-    """``x`` less its largest finite value, so that exp can't overflow; and that value."""
+    """Returns ``x`` minus its largest finite value, so that exp can't overflow, and that value."""
     top = np.max(plain(x), dim, keepdims=True, initial=-np.inf)
     top = np.where(np.isfinite(top), top, 0)
     return x - top, top

@@ -118,7 +118,7 @@ def fold(x: Array, output_size: Sequence[int], kernel_size: int) -> Array:
 
 
 def convolution(dimensions: int, is_transposed: bool, **own: Any) -> Operator:
-    # No NaN: Winograd and FFT may honestly spread one over a whole tile.
+    # No NaN: Winograd and FFT may rightly spread one over a whole tile.
     return Operator(
         f"conv{'_transpose' * is_transposed}{dimensions}d",
         conv_transpose if is_transposed else conv,

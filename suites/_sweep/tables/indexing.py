@@ -73,7 +73,7 @@ def scattering(whole: bool, distinct: bool) -> Any:
 
 
 def along(name: str) -> Any:
-    """For the methods that take the dimension before their operands."""
+    """Wraps a method that takes the dimension before its operands."""
 
     def call(x: Any, *others: Any, inplace: bool = False, dim: int, **keywords: Any) -> Any:
         return (getattr(torch.Tensor, f"{name}_") if inplace else getattr(torch, name))(
@@ -128,7 +128,7 @@ def paddings(*widths: int) -> dict[str, dict[str, Any]]:
     return {mode: {"pad": widths, "mode": mode} for mode in ("constant", "reflect", "replicate", "circular")}
 
 
-# Moving a value can't depend on its size.
+# These operators only move values, so the values' magnitude doesn't matter.
 move = family(operands=lambda *shape, **_: {"x": data(*shape)}, sizes=ROWS, dtypes=NUMBERS, values=["normal"])
 WRITES = {"sizes": FILLED, "options": DIMS, "forms": "backward inplace"}
 ADDS = {"values": ("normal", "nan"), **WRITES}

@@ -55,7 +55,7 @@ def call_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, trainin
 
 
 def groups_of(x: Array, channels_each: int) -> int:
-    """As near as the channels allow."""
+    """The number of groups whose size divides the channels, and is at most ``channels_each``."""
     return int(
         x.shape[1] // next(n for n in range(min(channels_each, x.shape[1]), 0, -1) if x.shape[1] % n == 0)
     )

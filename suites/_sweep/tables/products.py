@@ -75,7 +75,7 @@ def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def int8_weight_linear(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    if x.dtype == torch.float64:  # it has no such kernel, and the envelope needs one
+    if x.dtype == torch.float64:  # torch has no float64 kernel for this, and the envelope needs one
         return x @ weight.t().double() * scales
     return torch._weight_int8pack_mm(x.contiguous(), weight.contiguous(), scales.contiguous())
 

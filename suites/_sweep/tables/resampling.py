@@ -81,7 +81,7 @@ def tent(distance: Array) -> Array:
 
 
 def cubic(a: float) -> Callable[[Array], Array]:
-    """Keys' kernel."""
+    """Keys' cubic interpolation kernel."""
     return lambda d: np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, (d < 2) * a * (d - 1) * (d - 2) ** 2)
 
 

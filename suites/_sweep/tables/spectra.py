@@ -64,7 +64,7 @@ def stft(x: Array, window: Array) -> Array:
     return rfft(frames * window, 2).swapaxes(1, 2)
 
 
-# Halves exist on GPUs only, and only for powers of two.
+# Half-precision FFTs exist only on GPUs, and only for powers of two.
 transform = family(operands=lambda *shape, **_: {"x": data(*shape)}, sizes=SIZES, dtypes=SINGLE, since="1.8")
 COMPLEX = {"operands": lambda *shape, **_: {"real": data(*shape), "imaginary": data(*shape)}, "options": DIMS}
 
