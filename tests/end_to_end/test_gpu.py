@@ -10,7 +10,7 @@ import torch
 
 from goldmatrix.core.cell import Cell
 from goldmatrix.core.results import Image
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.runners.local.host import Host
 from goldmatrix.runners.local.proof import contradictions

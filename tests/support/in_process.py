@@ -12,7 +12,8 @@ from goldmatrix.core.cell import Target
 from goldmatrix.core.results import Produced
 from goldmatrix.judge import Evidence, Expected, Policy, Setting, envelope_among, replay_reach, verdict
 from goldmatrix.portable import tensors
-from goldmatrix.portable.envelope import Arithmetic, Envelope, Replay
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope, Replay
 from goldmatrix.portable.protocol import Order
 from goldmatrix.portable.tensors import Tensor
 from goldmatrix.worker.cases.collection import Case

@@ -116,8 +116,8 @@ STRICTNESS = {
 GATES = {"require_golden": _flag("--require-golden", "Fail a case that has no golden."), **STRICTNESS}
 RECORDING = {
     "from_run": _one(Path, "--from", "RUN", "Record the outputs of this earlier run, and run nothing."),
-    "reason": _one(str, "--reason", "TEXT", "Why. Replacing a golden needs it."),
-    "by": _one(str, "--by", "NAME", "Who. Default: the GitLab, git or system user."),
+    "reason": _one(str, "--reason", "TEXT", "Why you record them. Replacing a golden needs a reason."),
+    "by": _one(str, "--by", "NAME", "Who records them. Default: the GitLab, git or system user."),
     "new_reference": _flag("--new-reference", "Compute the references again, after imported code changed."),
     "dry_run": _flag("--dry-run", "Show what would change, and change nothing."),
 }

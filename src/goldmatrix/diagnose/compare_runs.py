@@ -11,7 +11,8 @@ from goldmatrix.core.sentences import some
 from goldmatrix.diagnose.options import CompareOptions
 from goldmatrix.diagnose.pairs import Agreement, CellPair, Pair
 from goldmatrix.judge import CellIssues, Evidence, ExpectedGolden, Setting, envelope_of, growth, verdict
-from goldmatrix.portable.envelope import Arithmetic, Envelope, Replay
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope, Replay
 from goldmatrix.portable.tensors import Tensor
 from goldmatrix.project.options import options_of_rerun
 from goldmatrix.project.project import Project

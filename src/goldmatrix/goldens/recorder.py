@@ -8,7 +8,7 @@ from goldmatrix.core import sentences
 from goldmatrix.core.results import STACK_SUITE, CaseResult, CellResult, Produced
 from goldmatrix.judge import Ending, Evidence, envelope_of, growth, verdict
 from goldmatrix.portable import tensors
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.protocol import suite_of
 from goldmatrix.project.project import Project
 from goldmatrix.run.evidence import NOT_PACKED, EvidenceLoader, is_current

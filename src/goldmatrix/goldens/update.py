@@ -15,7 +15,7 @@ from goldmatrix.core.results import TENSORS_FOLDER, Results
 from goldmatrix.goldens.options import UpdateOptions
 from goldmatrix.goldens.recorder import Change, Recorder
 from goldmatrix.matrix import Selector
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.project.project import Project
 from goldmatrix.run import run_folder
 from goldmatrix.run.matrix_run import run

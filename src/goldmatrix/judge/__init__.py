@@ -7,24 +7,3 @@ from goldmatrix.judge.known_issues import KnownIssue, KnownIssues
 from goldmatrix.judge.outputs import Judge
 from goldmatrix.judge.policy import Override, Policy
 from goldmatrix.judge.verdicts import envelope_of, replay_reach, verdict, verdict_of_odd_node
-
-__all__ = [
-    "CellIssues",
-    "Ending",
-    "Evidence",
-    "Expected",
-    "ExpectedGolden",
-    "Judge",
-    "KnownIssue",
-    "KnownIssues",
-    "Override",
-    "Policy",
-    "Setting",
-    "envelope_among",
-    "envelope_of",
-    "growth",
-    "is_complete",
-    "replay_reach",
-    "verdict",
-    "verdict_of_odd_node",
-]

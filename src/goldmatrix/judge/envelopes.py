@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from goldmatrix.portable.envelope import Arithmetic, Envelope, Replay, Spread
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope, Replay, Spread
 from goldmatrix.portable.tensors import FLOATS, Array, Tensor
 
 Envelopes = Mapping[str, Envelope]

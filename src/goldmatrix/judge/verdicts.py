@@ -11,7 +11,8 @@ from goldmatrix.judge import envelopes, reasons
 from goldmatrix.judge.cell_issues import Failure
 from goldmatrix.judge.evidence import Ending, Evidence, Expected, Stack
 from goldmatrix.judge.outputs import Judge, sensitivity_of
-from goldmatrix.portable.envelope import Arithmetic, Envelope
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.protocol import INVARIANTS_OUTPUT
 from goldmatrix.portable.tensors import Tensor, Tensors
 

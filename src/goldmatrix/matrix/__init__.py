@@ -1,8 +1,5 @@
 """Reads matrix.yaml and expands it into cells."""
 
-# These imports are the package's public names.
-# ruff: noqa: F401
-# mypy: implicit-reexport
 from goldmatrix.matrix.plan import Matrix, find_matrix, require_matrix, runner_in_id
 from goldmatrix.matrix.resolve import can_exist, emulated
 from goldmatrix.matrix.runner import Runner

@@ -6,56 +6,12 @@ named tensors. Locks pin the digests of those, so their names and dtypes must no
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from goldmatrix.portable.tensors import Tensor, Tensors
-
-# Raise this whenever worker/reference would measure other envelopes for the same case.
-ENVELOPE_METHOD = 2
-
-
-class Arithmetic(NamedTuple):
-    """What a target's hardware may do, beyond IEEE rounding in any order. Each has its own envelopes."""
-
-    matmul_bits: int = 24
-    convolution_bits: int = 24
-    tensor_cores: bool = False
-    half_reductions: bool = False
-
-    @property
-    def fewest_bits(self) -> int:
-        return min(self.matmul_bits, self.convolution_bits)
-
-    @property
-    def keys(self) -> list[str]:
-        """The keys under which a lock stores its envelope: one for each method so far, the newest first."""
-        name = f"mm{self.matmul_bits}-conv{self.convolution_bits}"
-        if self.tensor_cores:
-            name += "-cores"
-        if self.half_reductions:
-            name += "-half"
-        return [f"v{method}-{name}" for method in range(ENVELOPE_METHOD, 0, -1)]
-
-    @property
-    def rough_keys(self) -> list[str]:
-        return [f"{key}-rough" for key in self.keys]
-
-    @property
-    def key(self) -> str:
-        return self.keys[0]
-
-    @property
-    def rough_key(self) -> str:
-        return self.rough_keys[0]
-
-    @classmethod
-    def of_key(cls, key: str) -> Arithmetic | None:
-        found = re.fullmatch(r"v\d+-mm(\d+)-conv(\d+)(-cores)?(-half)?(-rough)?", key)
-        return cls(int(found[1]), int(found[2]), bool(found[3]), bool(found[4])) if found else None
 
 
 class Spread(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, Mapping, NamedTuple, Sequence, Union
 
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.fingerprint import Fingerprint
 
 JOB_FILE = "job.json"

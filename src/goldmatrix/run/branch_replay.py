@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from goldmatrix.core.results import BranchReplay
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.protocol import Order, Outcome
 from goldmatrix.runners.local.supervisor import WorkerClient, share_out
 

@@ -16,7 +16,7 @@ from goldmatrix.core.progress import Progress
 from goldmatrix.core.results import CELLS_FOLDER, NOT_REACHED, CellResult, Gates, Results
 from goldmatrix.core.sentences import counted, tally
 from goldmatrix.judge.blame import blame
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.secrets import encodable
 from goldmatrix.project.project import Project
 from goldmatrix.project.selection import Assignment, select, what_would_work

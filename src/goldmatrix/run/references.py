@@ -8,7 +8,8 @@ from goldmatrix.core.progress import CellProgress
 from goldmatrix.core.results import ComputedReference, Produced
 from goldmatrix.core.sentences import counted
 from goldmatrix.judge import is_complete
-from goldmatrix.portable.envelope import Arithmetic, Envelope
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.protocol import Order, Outcome, Ready
 from goldmatrix.run.evidence import EvidenceLoader, is_current
 from goldmatrix.runners.local.supervisor import WorkerClient, share_out

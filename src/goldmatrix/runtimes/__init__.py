@@ -1,8 +1,5 @@
 """A runtime is what a cell's worker runs in: a container, a venv, or an installed interpreter."""
 
-# These imports are the package's public names.
-# ruff: noqa: F401
-# mypy: implicit-reexport
 from goldmatrix.runtimes.base import Launch, Poll, Runtime, Say, last_lines, short_digest
 from goldmatrix.runtimes.engines.apptainer import Apptainer, is_sif
 from goldmatrix.runtimes.engines.base import Builder, Container, Engine

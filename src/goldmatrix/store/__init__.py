@@ -1,8 +1,5 @@
 """Locks, packs, the stores that hold the packs, and the git history of the locks."""
 
-# These imports are the package's public names.
-# ruff: noqa: F401
-# mypy: implicit-reexport
 from goldmatrix.store.archive import Archive, open_store
 from goldmatrix.store.base import FolderStore, LostError, Store
 from goldmatrix.store.bundles import SETTINGS, opened_bundle, require_whole, write_bundle

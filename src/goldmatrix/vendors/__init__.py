@@ -4,5 +4,3 @@ from goldmatrix.vendors.base import ContainerAccess, Discovery, Gpu, Vendor
 from goldmatrix.vendors.nvidia import Nvidia
 
 VENDORS: tuple[Vendor, ...] = (Nvidia(),)
-
-__all__ = ["VENDORS", "ContainerAccess", "Discovery", "Gpu", "Vendor"]

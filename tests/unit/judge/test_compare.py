@@ -10,7 +10,8 @@ from goldmatrix.core.cell import Target
 from goldmatrix.core.errors import UsageError
 from goldmatrix.judge import Judge, Policy
 from goldmatrix.judge.tolerance import CHUNK
-from goldmatrix.portable.envelope import Arithmetic, Envelope, Spread
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope, Spread
 from goldmatrix.portable.tensors import Tensor
 from goldmatrix.worker.cases.random_stream import rounded
 from support.workspace import REPOSITORY

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from goldmatrix.core.results import CellResult, ComputedReference, Gates, Produced
 from goldmatrix.judge import CellIssues, Ending, Evidence, Expected, ExpectedGolden, KnownIssue, verdict
 from goldmatrix.portable import tensors
-from goldmatrix.portable.envelope import Arithmetic, Envelope, Replay, Spread
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope, Replay, Spread
 from goldmatrix.portable.tensors import Tensor
 from support.in_process import SETTING
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.worker.cases.context import Context
 from goldmatrix.worker.cases.outputs import capture
 from goldmatrix.worker.reference.branches import Branches, RecordingMode

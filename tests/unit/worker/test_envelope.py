@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.tensors import Tensor
 from support.in_process import RecordedCase
 

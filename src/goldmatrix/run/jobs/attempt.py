@@ -16,7 +16,7 @@ from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import cache_folder, write_text
 from goldmatrix.core.results import NOT_REACHED, BatchJob, CellResult, Image, Results, Unjudged
 from goldmatrix.matrix import Runner
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.run.options import RunOptions
 from goldmatrix.run.run_folder import take_tensors
 from goldmatrix.runners.batch import JobStatus, Scheduler

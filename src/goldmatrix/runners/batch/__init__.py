@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from goldmatrix.runners.batch.scheduler import JobStatus, QueueFullError, Scheduler
 from goldmatrix.runners.batch.slurm import Slurm
 
-__all__ = ["JobStatus", "QueueFullError", "Scheduler", "has_scheduler", "open_scheduler"]
-
 
 def open_scheduler(passed: Sequence[str] = ()) -> Scheduler:
     """``passed`` names the secret variables that jobs may have."""

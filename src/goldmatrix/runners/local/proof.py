@@ -6,7 +6,7 @@ from pathlib import Path
 from goldmatrix.core.cell import LIBRARIES, Cell, Target, names_gpu, release_of, version_matches
 from goldmatrix.core.files import is_below
 from goldmatrix.core.results import Image
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.runtimes import Interpreter, Runtime, recipe_of
 

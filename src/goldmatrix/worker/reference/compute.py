@@ -13,7 +13,8 @@ from unittest import mock
 
 import torch
 
-from goldmatrix.portable.envelope import Arithmetic, Envelope
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.tensors import FLOATS, Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Jitter

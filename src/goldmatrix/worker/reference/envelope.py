@@ -7,7 +7,8 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 
-from goldmatrix.portable.envelope import Arithmetic, Envelope, Spread
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope, Spread
 from goldmatrix.portable.tensors import FLOATS, Array, Tensor, Tensors
 from goldmatrix.worker.reference.branches import Branches
 from goldmatrix.worker.reference.noise import Noise

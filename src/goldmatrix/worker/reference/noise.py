@@ -10,7 +10,7 @@ from typing import Any, Iterator
 import torch
 from torch.overrides import TorchFunctionMode
 
-from goldmatrix.portable.envelope import Arithmetic
+from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.tensors import FLOATS, FloatFormat
 from goldmatrix.worker.dtypes import is_float
 from goldmatrix.worker.modes import (

@@ -5,7 +5,8 @@ from typing import Sequence
 import numpy as np
 import torch
 
-from goldmatrix.portable.envelope import Arithmetic, Replay
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Replay
 from goldmatrix.portable.tensors import FLOATS, Tensor, Tensors
 from goldmatrix.worker.cases.decorator import Skipped
 from goldmatrix.worker.reference.branches import Branches

@@ -9,7 +9,8 @@ from typing import Callable
 import numpy as np
 import torch
 
-from goldmatrix.portable.envelope import Arithmetic, Envelope, RoughSpread
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope, RoughSpread
 from goldmatrix.portable.tensors import FLOATS, Array, Tensor, Tensors
 from goldmatrix.worker.cases.context import Jitter
 from goldmatrix.worker.cases.random_stream import Stream

@@ -12,7 +12,8 @@ from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 import numpy as np
 import torch
 
-from goldmatrix.portable.envelope import Arithmetic, Envelope
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.limits import ELEMENT_SIGMAS, absolute_errors, derived_limits, rms_share
 from goldmatrix.portable.protocol import Step, Trace
 from goldmatrix.portable.tensors import FLOATS, Array, Tensors
