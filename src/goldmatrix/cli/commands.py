@@ -31,7 +31,7 @@ from goldmatrix.cli.options import (
     STACKS,
     STRICTNESS,
     TWO_SIDES,
-    taking,
+    command,
 )
 from goldmatrix.core.options import listed
 from goldmatrix.diagnose.options import CompareOptions, ExplainOptions
@@ -68,8 +68,7 @@ def _root(
     """
 
 
-@app.command("run")
-@taking(MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, GATES, JOBS, PARTS)
+@command(app, "run", MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, GATES, JOBS, PARTS)
 def run(options: RunOptions) -> None:
     """Run or submit the selected cells, and judge them."""
     from goldmatrix.run.resume import resumed
@@ -77,8 +76,7 @@ def run(options: RunOptions) -> None:
     _run(resumed(options, "run"))
 
 
-@app.command("validate")
-@taking(MODE, INSTALLED, PREFIX, CASES, PASSING, OUT, PLACES, GATES)
+@command(app, "validate", MODE, INSTALLED, PREFIX, CASES, PASSING, OUT, PLACES, GATES)
 def validate(options: RunOptions) -> None:
     """Judge an installed PyTorch. Needs no matrix.yaml."""
     if not (options.python or options.module):
@@ -97,8 +95,7 @@ def _run(options: RunOptions, *, stacks: bool = False) -> None:
     _conclude(results, folder, stacks=stacks, note=withheld_note(project, results))
 
 
-@app.command("report")
-@taking(MERGING, OUT, MATRIX)
+@command(app, "report", MERGING, OUT, MATRIX)
 def report(options: MergeOptions) -> None:
     """Merge runs into one, and write its reports."""
     from goldmatrix.report.files import make_reports
@@ -131,8 +128,7 @@ def _conclude(results: "Results", folder: Path, *, stacks: bool = False, note: s
     raise typer.Exit(INTERRUPTED if results.interrupted else results.exit_code)
 
 
-@app.command("pipeline")
-@taking(MODE, STACKS, CASES, PLACES, STRICTNESS)
+@command(app, "pipeline", MODE, STACKS, CASES, PLACES, STRICTNESS)
 def pipeline(options: PipelineOptions) -> None:
     """Print the GitLab child pipeline of the selected cells."""
     from goldmatrix.core.console import show
@@ -149,8 +145,7 @@ def pipeline(options: PipelineOptions) -> None:
     sys.stdout.write(text)
 
 
-@app.command("update-golden")
-@taking(MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, RECORDING, JOBS)
+@command(app, "update-golden", MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, RECORDING, JOBS)
 def update_golden(options: UpdateOptions) -> None:
     """Record goldens, and accept this stack's bits."""
     from goldmatrix.core.console import show
@@ -173,8 +168,7 @@ def update_golden(options: UpdateOptions) -> None:
     raise typer.Exit(done.exit_code)
 
 
-@app.command("explain")
-@taking(ONE_CASE, RUNTIME, PASSING, PLACES)
+@command(app, "explain", ONE_CASE, RUNTIME, PASSING, PLACES)
 def explain_(options: ExplainOptions) -> None:
     """Say why a case of a run differs, and which operator goes wrong first."""
     from goldmatrix.diagnose.explain import explain
@@ -187,8 +181,7 @@ def explain_(options: ExplainOptions) -> None:
     raise typer.Exit(3 if explanation.obstacle else 0)
 
 
-@app.command("compare")
-@taking(TWO_SIDES, PLACES)
+@command(app, "compare", TWO_SIDES, PLACES)
 def compare(options: CompareOptions) -> None:
     """Compare two runs, or two tensor files: .safetensors, .npy or .npz."""
     from goldmatrix.diagnose.compare_files import are_tensor_files, compare_files
@@ -200,8 +193,7 @@ def compare(options: CompareOptions) -> None:
     raise typer.Exit(show_run_pairs(*compare_runs(options)))
 
 
-@app.command("plan")
-@taking(MODE, STACKS, MATRIX, JSON)
+@command(app, "plan", MODE, STACKS, MATRIX, JSON)
 def plan(options: PlanOptions) -> None:
     """List the cells. Runs nothing, and needs no hardware."""
     from goldmatrix.matrix import Selector, find_matrix, require_matrix
@@ -213,8 +205,7 @@ def plan(options: PlanOptions) -> None:
     show_plan(found.cells, found.dropped, as_json=options.json)
 
 
-@app.command("doctor")
-@taking(RUNTIME, PLACES)
+@command(app, "doctor", RUNTIME, PLACES)
 def doctor(options: CellOptions) -> None:
     """Say what this machine can run, and why not the rest."""
     from goldmatrix.diagnose.doctor import diagnose

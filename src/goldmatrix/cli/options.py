@@ -1,10 +1,10 @@
 """Each option is declared once. A command names the groups that it takes, and gets an object of its class."""
 
 import dataclasses
-import inspect
 import math
 import os
 from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -18,181 +18,142 @@ Group = Mapping[str, Any]
 _ONE_VALUE = "one value"
 
 
-def _many(flag: str, metavar: str, text: str) -> Any:
+def many(flag: str, metavar: str, text: str) -> Any:
     return Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=text)]
 
 
-def _one(kind: Any, flag: str, metavar: str, text: str, **limits: Any) -> Any:
+def one(kind: Any, flag: str, metavar: str, text: str, **limits: Any) -> Any:
     """It is parsed as a list, since the parser would otherwise keep the last of two values."""
     return Annotated[list[kind] | None, typer.Option(flag, metavar=metavar, help=text, **limits), _ONE_VALUE]
 
 
-def _flag(flag: str, text: str) -> Any:
-    return Annotated[bool, typer.Option(flag, help=text)]
+def flag(name: str, text: str) -> Any:
+    return Annotated[bool, typer.Option(name, help=text)]
 
 
 MODE = {
-    "gpu": _many(
-        "--gpu", "NAME", "Select by GPU, such as a100. Selectors repeat, and take lists: a100,h100."
-    ),
-    "cpu": _many("--cpu", "ISA", "Select by instruction set: generic, avx2, avx512 or native."),
-    "precision": _many("--precision", "MODE", "Select by precision: default, strict, tf32conv or tf32."),
+    "gpu": many("--gpu", "NAME", "Select by GPU, such as a100. Selectors repeat, and take lists: a100,h100."),
+    "cpu": many("--cpu", "ISA", "Select by instruction set: generic, avx2, avx512 or native."),
+    "precision": many("--precision", "MODE", "Select by precision: default, strict, tf32conv or tf32."),
 }
 STACKS = {
-    "torch": _many("--torch", "VERSION", "Select by PyTorch release. 2.13 matches 2.13.0."),
-    "build": _many("--build", "KIND", "Select by build: pip, source or image."),
-    "cuda": _many("--cuda", "VERSION", "Select by CUDA version."),
-    "cudnn": _many("--cudnn", "VERSION", "Select by cuDNN version."),
-    "nccl": _many("--nccl", "VERSION", "Select by NCCL version."),
-    "cell": _many("--cell", "ID", "Select by the id that 'plan' prints."),
-    "runner": _many("--runner", "NAME", "Select the cells of each runner, and give them to it."),
-    "all": _flag("--all", "Select every cell, not only those that this machine can run."),
+    "torch": many("--torch", "VERSION", "Select by PyTorch release. 2.13 matches 2.13.0."),
+    "build": many("--build", "KIND", "Select by build: pip, source or image."),
+    "cuda": many("--cuda", "VERSION", "Select by CUDA version."),
+    "cudnn": many("--cudnn", "VERSION", "Select by cuDNN version."),
+    "nccl": many("--nccl", "VERSION", "Select by NCCL version."),
+    "cell": many("--cell", "ID", "Select by the id that 'plan' prints."),
+    "runner": many("--runner", "NAME", "Select the cells of each runner, and give them to it."),
+    "all": flag("--all", "Select every cell, not only those that this machine can run."),
 }
 JOBS = {
-    "here": _flag("--here", "Submit no job: run on this machine, as inside an allocation."),
-    "shards": _one(
+    "here": flag("--here", "Submit no job: run on this machine, as inside an allocation."),
+    "shards": one(
         int, "--shards", "N", "Share each cell's cases out over N Slurm jobs.", min=1, max=MOST_SHARDS
     ),
-    "resume": _flag(
+    "resume": flag(
         "--resume", "Go on with RUN, or runs/latest: attach to its jobs, and run what is missing."
     ),
     "runs": Annotated[list[Path] | None, typer.Argument(metavar="[RUN]", help="For --resume.")],
 }
 PARTS = {
-    "each_node": _flag("--each-node", "Run on every node of the partition, and name one whose bits differ."),
-    "shard": _one(str, "--shard", "I/N", "Run one of N shares of the cases. 'report' merges them."),
-    "slim": _flag("--slim", "Keep no outputs that have known bits, as for a CI artifact."),
+    "each_node": flag("--each-node", "Run on every node of the partition, and name one whose bits differ."),
+    "shard": one(str, "--shard", "I/N", "Run one of N shares of the cases. 'report' merges them."),
+    "slim": flag("--slim", "Keep no outputs that have known bits, as for a CI artifact."),
 }
 MERGING = {
     "runs": Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],
-    "expect": _one(
+    "expect": one(
         Path, "--expect", "FILE", "What 'plan --json' printed. A cell of it with no result is exit 3."
     ),
 }
-PREFIX = {"prefix": _one(Path, "--prefix", "DIR", "Refuse a torch that is not installed below this folder.")}
+PREFIX = {"prefix": one(Path, "--prefix", "DIR", "Refuse a torch that is not installed below this folder.")}
 RUNTIME = {
-    "runtime": _one(
+    "runtime": one(
         str, "--runtime", "NAME", "docker, venv, podman or apptainer. Default: the first that can."
     )
 }
-ENGINE = {
-    "runtime": _one(str, "--runtime", "NAME", "docker, podman or apptainer. Default: the first one here.")
-}
-BUILDING = {
-    "rebuild": _flag("--rebuild", "Build it anew on a newly pulled base, even if it exists."),
-    "no_pull": _flag("--no-pull", "Ask no registry for it, nor for a base that is here."),
-}
 INSTALLED = {
-    "python": _many(
+    "python": many(
         "--python", "PATH", "Use this interpreter's torch, not the matrix's cells. Repeat it for more cells."
     ),
-    "module": _many(
+    "module": many(
         "--module", "NAME", "Use the torch of this Lmod or Tcl module. Give any that it needs first."
     ),
-    "emulate": _flag("--emulate", "Run the cells of --gpu on the CPU, with a model of its tensor cores."),
+    "emulate": flag("--emulate", "Run the cells of --gpu on the CPU, with a model of its tensor cores."),
 }
 CASES = {
-    "suite": _many("--suite", "NAME_OR_FILE", "Run this suite. Default: the matrix's suites, or smoke."),
-    "keyword": _many("-k", "TEXT", "Run only the cases whose id contains this."),
-    "threads": _one(int, "--threads", "N", "CPU threads for every cell.", min=1, max=MOST_THREADS),
-    "timeout": _one(float, "--timeout", "SECONDS", "The time limit of every case.", min=0.01, max=1e6),
+    "suite": many("--suite", "NAME_OR_FILE", "Run this suite. Default: the matrix's suites, or smoke."),
+    "keyword": many("-k", "TEXT", "Run only the cases whose id contains this."),
+    "threads": one(int, "--threads", "N", "CPU threads for every cell.", min=1, max=MOST_THREADS),
+    "timeout": one(float, "--timeout", "SECONDS", "The time limit of every case.", min=0.01, max=1e6),
 }
 PASSING = {
-    "pass_env": _many("--pass-env", "NAME", "Give cases this variable, even a secret. Its value is masked.")
+    "pass_env": many("--pass-env", "NAME", "Give cases this variable, even a secret. Its value is masked.")
 }
 OUT = {
-    "out": _one(Path, "--out", "DIR", "The run's folder. Default: a new one in runs/, linked as runs/latest.")
+    "out": one(Path, "--out", "DIR", "The run's folder. Default: a new one in runs/, linked as runs/latest.")
 }
-MATRIX = {"matrix": _one(Path, "--matrix", "FILE", "Default: matrix.yaml.")}
+MATRIX = {"matrix": one(Path, "--matrix", "FILE", "Default: matrix.yaml.")}
 PLACES = {
     **MATRIX,
-    "golden": _one(Path, "--golden", "DIR", "The locks and the policy. Default: golden/ beside the matrix."),
-    "store": _one(str, "--store", "URL_OR_DIR", "The packs: s3://BUCKET/PREFIX or a folder."),
+    "golden": one(Path, "--golden", "DIR", "The locks and the policy. Default: golden/ beside the matrix."),
+    "store": one(str, "--store", "URL_OR_DIR", "The packs: s3://BUCKET/PREFIX or a folder."),
 }
 STRICTNESS = {
-    "strict": _flag("--strict", "Fail a case that is inconclusive."),
-    "exact": _flag("--exact", "Fail a case whose bits are neither the golden's nor accepted ones."),
+    "strict": flag("--strict", "Fail a case that is inconclusive."),
+    "exact": flag("--exact", "Fail a case whose bits are neither the golden's nor accepted ones."),
 }
-GATES = {"require_golden": _flag("--require-golden", "Fail a case that has no golden."), **STRICTNESS}
+GATES = {"require_golden": flag("--require-golden", "Fail a case that has no golden."), **STRICTNESS}
 RECORDING = {
-    "from_run": _one(Path, "--from", "RUN", "Record the outputs of this earlier run, and run nothing."),
-    "reason": _one(str, "--reason", "TEXT", "Why you record them. Replacing a golden needs a reason."),
-    "by": _one(str, "--by", "NAME", "Who records them. Default: the GitLab, git or system user."),
-    "new_reference": _flag("--new-reference", "Compute the references again, after imported code changed."),
-    "dry_run": _flag("--dry-run", "Show what would change, and change nothing."),
+    "from_run": one(Path, "--from", "RUN", "Record the outputs of this earlier run, and run nothing."),
+    "reason": one(str, "--reason", "TEXT", "Why you record them. Replacing a golden needs a reason."),
+    "by": one(str, "--by", "NAME", "Who records them. Default: the GitLab, git or system user."),
+    "new_reference": flag("--new-reference", "Compute the references again, after imported code changed."),
+    "dry_run": flag("--dry-run", "Show what would change, and change nothing."),
 }
 ONE_CASE = {
     "run": Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, such as runs/latest.")],
     "case": Annotated[str, typer.Argument(metavar="CASE", help="A case's id, or enough of it.")],
-    "cell": _many("--cell", "ID", "The run's cell. Default: the first in which the case does worst."),
-    "timeout": _one(float, "--timeout", "SECONDS", "The time limit of the rerun.", min=0.01, max=1e6),
+    "cell": many("--cell", "ID", "The run's cell. Default: the first in which the case does worst."),
+    "timeout": one(float, "--timeout", "SECONDS", "The time limit of the rerun.", min=0.01, max=1e6),
 }
 TWO_SIDES = {
     "a": Annotated[Path, typer.Argument(metavar="A", help="A run's folder, or a tensor file.")],
     "b": Annotated[Path, typer.Argument(metavar="B", help="Another of the same kind.")],
-    "cell": _many("--cell", "ID", "For runs: only these cells."),
-    "keyword": _many("-k", "TEXT", "Only the cases or tensors whose name contains this."),
-    "precision": _many("--precision", "MODE", "For files: strict, or tf32 if either was computed with it."),
-    "rtol": _one(float, "--rtol", "X", "For files: a relative limit, in place of the dtype's rule.", min=0),
-    "atol": _one(float, "--atol", "X", "For files: an absolute limit, in place of the dtype's rule.", min=0),
+    "cell": many("--cell", "ID", "For runs: only these cells."),
+    "keyword": many("-k", "TEXT", "Only the cases or tensors whose name contains this."),
+    "precision": many("--precision", "MODE", "For files: strict, or tf32 if either was computed with it."),
+    "rtol": one(float, "--rtol", "X", "For files: a relative limit, in place of the dtype's rule.", min=0),
+    "atol": one(float, "--atol", "X", "For files: an absolute limit, in place of the dtype's rule.", min=0),
 }
-LOCKS = {
-    "target": _many("--target", "NAME", "Only this target's locks, such as sm80-tf32 or 'sm80-*'."),
-    "suite": _many("--suite", "NAME", "Only this suite's locks."),
-}
-KEYWORD = {"keyword": _many("-k", "TEXT", "Only the cases whose id contains this.")}
-REVISIONS = {
-    "revisions": Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[OLD] [NEW]", help="As for git diff. Default: HEAD, and the work tree."),
-    ]
-}
-BUNDLE = {"bundle": Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder, or a .tar file.")]}
-REPLACING = {"replace": _flag("--replace", "Where the bundle has other tensors for a case, take them.")}
-DELETING = {
-    "grace": _one(
-        float,
-        "--grace",
-        "DAYS",
-        "Keep what was uploaded or pinned this lately. Default: 30.",
-        min=0,
-        max=10000,
-    ),
-    "delete": _flag("--delete", "Really delete the unused packs."),
-    "not_shared": _flag(
-        "--not-shared", "No other repository uses the store: take every pack that this one once pinned."
-    ),
-}
-JSON = {"json": _flag("--json", "Print JSON.")}
+JSON = {"json": flag("--json", "Print JSON.")}
 
 
-def taking(*groups: Group) -> Callable[[Callable[[Any], None]], Callable[..., None]]:
-    """Makes a typer command of a function whose one parameter, ``options``, is annotated with its class."""
-    options = {name: annotation for group in groups for name, annotation in group.items()}
+def command(app: typer.Typer, name: str, *groups: Group) -> Callable[[Callable[[Any], None]], None]:
+    """Adds a function to ``app``. Its one parameter, ``options``, is annotated with its class."""
+    options = {key: annotation for group in groups for key, annotation in group.items()}
 
-    def wrap(function: Callable[[Any], None]) -> Callable[..., None]:
+    def register(function: Callable[[Any], None]) -> None:
         kind = function.__annotations__["options"]
         if unknown := options.keys() - {field.name for field in dataclasses.fields(kind)}:
             raise TypeError(f"{kind.__name__} has no field for {sorted(unknown)}")
 
-        def command(**given: Any) -> None:
+        def call(**given: Any) -> None:
             fields = {n: _checked(n, value, options[n]) for n, value in given.items() if value is not None}
             if "pass_env" in fields:
                 fields["pass_env"] = _variable_names(fields["pass_env"], must_be_set="module" not in fields)
             function(kind(**fields))
 
         parameters = [
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=_default(annotation), annotation=annotation
-            )
-            for name, annotation in options.items()
+            Parameter(n, Parameter.KEYWORD_ONLY, default=_default(a), annotation=a)
+            for n, a in options.items()
         ]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = options
-        command.__doc__ = function.__doc__
-        return command
+        call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = options
+        app.command(name, help=function.__doc__)(call)
 
-    return wrap
+    return register
 
 
 def _checked(name: str, given: Any, annotation: Any) -> Any:
@@ -223,4 +184,4 @@ def _variable_names(given: list[str], *, must_be_set: bool) -> list[str]:
 
 def _default(annotation: Any) -> object:
     kind = get_args(annotation)[0]
-    return False if kind is bool else None if type(None) in get_args(kind) else inspect.Parameter.empty
+    return False if kind is bool else None if type(None) in get_args(kind) else Parameter.empty

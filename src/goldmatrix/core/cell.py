@@ -6,31 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-AXES = (
-    "gpu",
-    "cpu",
-    "torch",
-    "build",
-    "source",
-    "image",
-    "cuda",
-    "cudnn",
-    "nccl",
-    "precision",
-    "threads",
-    "python",
-)
+from goldmatrix.portable.fingerprint import Fingerprint
+
+LIBRARIES = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL"}
+AXES = ("gpu", "cpu", "torch", "build", "source", "image", *LIBRARIES, "precision", "threads", "python")
 VERSION_AXES = frozenset({"torch", "cuda", "cudnn", "nccl", "python"})
 CPUS = ("generic", "avx2", "avx512", "native")
 EFFECTIVE_PRECISIONS = ("strict", "tf32conv", "tf32")
 PRECISIONS = ("default", *EFFECTIVE_PRECISIONS)
-LIBRARIES = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL"}
 BUILDS = ("pip", "source", "image")
 ENGINES = ("docker", "podman", "apptainer")
 RUNTIMES = (*ENGINES, "venv")
 DEFAULT_THREADS, MOST_THREADS = 2, 1024
 MOST_SHARDS = 200  # GitLab's limit for parallel jobs
 DEFAULT_SOURCE = "default"
+
+Changes = dict[str, tuple[str, str]]  # by the name of a part of the stack: its old value and its new one
 
 
 @dataclass(frozen=True)
@@ -130,10 +121,14 @@ def names_gpu(gpu_name: str, reported: str) -> bool:
     return any("".join(words[i:j]) == wanted for i in range(len(words)) for j in range(i + 1, len(words) + 1))
 
 
-def changes(then: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+def changes(then: Mapping[str, str], now: Mapping[str, str]) -> Changes:
     """What differs between two stacks."""
     pairs = {key: (then.get(key, ""), now.get(key, "")) for key in {**then, **now}}
     changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
     if "torch" in changed:
         changed.pop("torch_commit", None)
     return changed
+
+
+def changes_between(first: Fingerprint, second: Fingerprint) -> Changes:
+    return changes(first.stack(with_target=True), second.stack(with_target=True))

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from goldmatrix.core.cell import Changes
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import read_text, write_text
 from goldmatrix.portable.fingerprint import Fingerprint
@@ -147,7 +148,7 @@ class CaseResult(_Record):
     comparisons: list[Comparison] = Field(default_factory=list)
     figures: dict[str, float | str] = Field(default_factory=dict)  # measured by the case, and not judged
     notes: list[str] = Field(default_factory=list)
-    changed: dict[str, tuple[str, str]] = Field(default_factory=dict)  # since the golden: before and now
+    changed: Changes = Field(default_factory=dict)  # since the golden: before and now
     known_issues: list[str] = Field(default_factory=list)  # the places of the entries that expect a failure
     produced: Produced | None = None
 
@@ -283,7 +284,7 @@ class OddNode(_Record):
     node: str
     peers: list[str]
     cases: list[str]
-    changed: dict[str, tuple[str, str]] = {}  # on its peers, and on it
+    changed: Changes = {}  # on its peers, and on it
 
 
 class Results(_Record):

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from goldmatrix.core.cell import changes
+from goldmatrix.core.cell import changes_between
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.results import TENSORS_FOLDER, CaseResult, CellResult, Produced
 from goldmatrix.core.sentences import some
@@ -48,7 +48,7 @@ def compare_runs(options: CompareOptions) -> tuple[list[CellPair], list[str]]:
                 EvidenceLoader(project, locks, cell, folder / TENSORS_FOLDER)
                 for cell, (_, folder) in zip(cells, runs, strict=True)
             ]
-            pair.changes = changes(*(cell.fingerprint.stack(with_target=True) for cell in cells))
+            pair.changes = changes_between(*(cell.fingerprint for cell in cells))
             cases = [{case.id: case for case in cell.cases if options.matches(case.id)} for cell in cells]
             pair.items = [_compare(i, [side.get(i) for side in cases], loaders) for i in cases[0] | cases[1]]
         compared.append(pair)

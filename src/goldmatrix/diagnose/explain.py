@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from goldmatrix.core.cell import changes
+from goldmatrix.core.cell import Changes, changes, changes_between
 from goldmatrix.core.errors import UnavailableError, UsageError, suggest
 from goldmatrix.core.progress import Progress
 from goldmatrix.core.results import (
@@ -14,7 +14,6 @@ from goldmatrix.core.results import (
     CaseResult,
     CellResult,
     Comparison,
-    Difference,
     Produced,
     Results,
 )
@@ -23,11 +22,12 @@ from goldmatrix.diagnose.options import ExplainOptions
 from goldmatrix.judge import Evidence, Judge, envelope_of, verdict
 from goldmatrix.portable.protocol import SCRIPT_FILE, Order, Outcome, Ready, Trace
 from goldmatrix.portable.tensors import Tensor, path_in
-from goldmatrix.project.options import CellOptions, options_of_rerun
+from goldmatrix.project.options import options_of_rerun
 from goldmatrix.project.project import Project
 from goldmatrix.project.selection import select
 from goldmatrix.run import run_folder
 from goldmatrix.run.evidence import EvidenceLoader
+from goldmatrix.run.options import RunOptions
 from goldmatrix.run.own_files import EXPLAIN_FOLDER, clear_explanation
 from goldmatrix.runners.local.supervisor import share_out
 from goldmatrix.runners.local.workers import CellWorkers
@@ -44,11 +44,9 @@ _INTEREST = (
 class Explanation:
     cell: CellResult
     case: CaseResult
-    differences: Sequence[tuple[Comparison, Difference]] = ()
+    differences: Sequence[Comparison] = ()
     other_inputs: bool = False
-    changes: dict[str, dict[str, tuple[str, str]]] = field(
-        default_factory=dict
-    )  # by what they are compared with
+    changes: dict[str, Changes] = field(default_factory=dict)  # by what the stack is compared with
     obstacle: str = ""  # why the case can't be run again
     rerun: Sequence[Comparison] = ()  # the rerun against the run, if their bits differ
     trace: Trace | None = None
@@ -57,7 +55,7 @@ class Explanation:
 
     @property
     def failed(self) -> bool:
-        return any(comparison.fault for comparison, _ in self.differences)
+        return any(comparison.fault for comparison in self.differences)
 
 
 def explain(given: ExplainOptions) -> Explanation:
@@ -66,7 +64,8 @@ def explain(given: ExplainOptions) -> Explanation:
     explanation = Explanation(cell, case)
     if case.produced is None:
         return explanation
-    options = options_of_rerun(cell.rerun, given, given.runtime)
+    its_cell = options_of_rerun(cell.rerun, given, given.runtime)
+    options = RunOptions(**vars(its_cell), suite=[results.suites[case.suite]], timeout=given.timeout)
     project = Project(options)
     loader = EvidenceLoader(project, Locks(project.golden), cell, folder / TENSORS_FOLDER)
     evidence = loader.evidence(case.id, case.produced)
@@ -75,10 +74,7 @@ def explain(given: ExplainOptions) -> Explanation:
     explanation.other_inputs = recorded is not None and recorded.inputs != case.produced.inputs
     explanation.changes = _changes(results, cell, case, loader)
     try:
-        rerun = _Rerun(
-            project, loader, explanation, options, results.suites[case.suite], folder, given.timeout
-        )
-        rerun.carry_out(case.produced, evidence)
+        _Rerun(project, options, loader, explanation, folder).carry_out(case.produced, evidence)
     except (UnavailableError, UsageError) as error:
         explanation.obstacle = str(error)
     return explanation
@@ -97,16 +93,15 @@ def _find(results: Results, name: str, given: ExplainOptions) -> tuple[CellResul
     return min(pairs, key=lambda pair: (not results.gates.fail(pair[1]), _INTEREST.index(pair[1].verdict)))
 
 
-def _differences(case: CaseResult) -> list[tuple[Comparison, Difference]]:
+def _differences(case: CaseResult) -> list[Comparison]:
     """The differences from the reference, unless only the golden finds a fault."""
     sides = [[c for c in case.comparisons if c.against == against] for against in ("reference", "golden")]
-    chosen = next((side for side in sides if any(c.fault for c in side)), sides[0] or sides[1])
-    return [(c, c.difference) for c in chosen if c.difference]
+    return next((side for side in sides if any(c.fault for c in side)), sides[0] or sides[1])
 
 
 def _changes(
     results: Results, cell: CellResult, case: CaseResult, loader: EvidenceLoader
-) -> dict[str, dict[str, tuple[str, str]]]:
+) -> dict[str, Changes]:
     """What differs from the stack behind the expected outputs, and from the nearest cell that passes."""
     assert case.produced is not None
     found = {}
@@ -115,9 +110,7 @@ def _changes(
     elif reference := loader.stored_reference(case.id, case.produced):
         found["the reference's stack"] = changes(reference.recorded.stack, loader.stack)
     passing = {
-        f"{other.title}, which passes": changes(
-            *(c.fingerprint.stack(with_target=True) for c in (other, cell))
-        )
+        f"{other.title}, which passes": changes_between(other.fingerprint, cell.fingerprint)
         for other in results.cells
         if any(c.id == case.id and c.verdict in AGREEING for c in other.cases)
     }
@@ -130,22 +123,15 @@ class _Rerun:
     """Runs the case again with each step checked, and fills in the explanation as it goes."""
 
     def __init__(
-        self,
-        project: Project,
-        loader: EvidenceLoader,
-        explanation: Explanation,
-        options: CellOptions,
-        suite: str,
-        run: Path,
-        timeout: float | None,
+        self, project: Project, options: RunOptions, loader: EvidenceLoader, found: Explanation, run: Path
     ) -> None:
-        self._project, self._loader, self._explanation = project, loader, explanation
-        self._case, self._seconds = explanation.case, timeout or project.local.worker.reference_timeout
-        suites = project.suites([suite])
+        self._project, self._loader, self._explanation = project, loader, found
+        self._case, self._seconds = found.case, options.timeout or project.local.worker.reference_timeout
+        suites = project.suites(options.suite)
         (assignment, *_), _ = select(project, options)
         if assignment.obstacle:
             raise UnavailableError(assignment.obstacle)
-        label = hashlib.sha256(f"{explanation.cell.id} {self._case.id}".encode()).hexdigest()[:8]
+        label = hashlib.sha256(f"{found.cell.id} {self._case.id}".encode()).hexdigest()[:8]
         self._folder = run.resolve() / EXPLAIN_FOLDER / label
         try:
             clear_explanation(self._folder)
@@ -185,10 +171,9 @@ class _Rerun:
                 raise UnavailableError(
                     next(iter(ready.unloadable.values()), "its suite no longer has this case")
                 )
-            if order.task == "trace":
-                found = (self._explanation.cell.fingerprint, ready.fingerprint)
-                if moved := changes(*(fingerprint.stack(with_target=True) for fingerprint in found)):
-                    self._explanation.changes["the run, in the rerun below"] = moved
+            moved = changes_between(self._explanation.cell.fingerprint, ready.fingerprint)
+            if moved and order.task == "trace":
+                self._explanation.changes["the run, in the rerun below"] = moved
 
         outcomes: list[Outcome] = []
         if order.task == "reference":

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from goldmatrix.core.results import CaseResult, CellResult, Comparison, Difference
+from goldmatrix.core.cell import Changes
+from goldmatrix.core.results import CaseResult, CellResult, Comparison
 
 Agreement = Literal["identical", "close", "inconclusive", "different", "skipped", "not compared"]
 
@@ -16,12 +17,12 @@ class Pair:
     name: str
     verdict: Agreement
     reason: str = ""
-    outputs: Sequence[tuple[Comparison, Difference]] = ()
+    outputs: Sequence[Comparison] = ()
 
     @classmethod
     def of(cls, name: str, case: CaseResult) -> "Pair":
         """``case`` is the verdict on one side, with the other side for what is expected."""
-        outputs = [(c, c.difference) for c in case.comparisons if c.difference]
+        outputs = case.comparisons
         if case.verdict in ("failed", "stale"):
             return cls(name, "different", outputs=outputs)
         if case.produced and case.produced.blank:
@@ -35,5 +36,5 @@ class Pair:
 class CellPair:
     a: CellResult
     b: CellResult
-    changes: dict[str, tuple[str, str]] = field(default_factory=dict)
+    changes: Changes = field(default_factory=dict)
     items: list[Pair] = field(default_factory=list)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from goldmatrix import store
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.files import replacing, shipped
 from goldmatrix.goldens.listing import chosen_locks
@@ -12,17 +13,7 @@ from goldmatrix.goldens.options import BundleOptions
 from goldmatrix.goldens.recorder import Action
 from goldmatrix.goldens.verify import pins, verify
 from goldmatrix.project.project import Project
-from goldmatrix.store import (
-    SETTINGS,
-    Archive,
-    Entry,
-    FolderStore,
-    Lock,
-    Locks,
-    exclusive,
-    opened_bundle,
-    write_bundle,
-)
+from goldmatrix.store import Archive, Entry, FolderStore, Lock, Locks
 
 
 @dataclass
@@ -44,13 +35,13 @@ def export_bundle(project: Project, options: BundleOptions) -> dict[str, Path]:
     # The shipped known issues apply wherever the bundle goes.
     if (issues := project.settings_file("known-issues")).parent != shipped("golden") and issues.is_file():
         files["known-issues.yaml"] = issues
-    write_bundle(options.bundle, files)
+    store.write_bundle(options.bundle, files)
     return files
 
 
 def import_bundle(project: Project, options: BundleOptions) -> Imported:
     """Packs are uploaded first and locks are replaced last, as in an update."""
-    with opened_bundle(options.bundle) as folder:
+    with store.opened_bundle(options.bundle) as folder:
         offered, source = chosen_locks(folder, options), Archive(folder, None, folder / "packs")
         checked = verify(offered, source)
         if faults := checked.lost | checked.unchecked:
@@ -58,7 +49,7 @@ def import_bundle(project: Project, options: BundleOptions) -> Imported:
                 f"the store {folder / 'packs'}", f"the bundle {options.bundle}"
             )
             raise UnavailableError(f"{fault.partition('. ')[0]}. Export it again. Nothing was imported")
-        with exclusive(project.golden):
+        with store.exclusive(project.golden):
             locks, found = Locks(project.golden), Imported()
             is_new = not locks.names()
             for lock in offered:
@@ -68,7 +59,7 @@ def import_bundle(project: Project, options: BundleOptions) -> Imported:
                 pins(locks.lock(lock.target, lock.suite) for lock in offered).keys() & pins(offered).keys()
             )
             project.archive.adopt({name: FolderStore(folder / "packs").path(name) for name in sorted(needed)})
-            for stem in SETTINGS:
+            for stem in store.SETTINGS:
                 found.other_settings += _import_settings(project, folder / f"{stem}.yaml", is_new)
             for lock in locks.changed():
                 lock.save()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from goldmatrix.core.cell import Target, changes
+from goldmatrix.core.cell import Changes, Target, changes
 from goldmatrix.core.errors import UnavailableError, UsageError
-from goldmatrix.core.results import Comparison, Difference
+from goldmatrix.core.results import Comparison
 from goldmatrix.goldens.listing import chosen_names
 from goldmatrix.goldens.options import DiffOptions
 from goldmatrix.judge import Judge, envelope_among
@@ -31,15 +31,15 @@ class Revised:
     case: str
     action: Revision
     edit: str = ""  # inputs or source, if the case has changed
-    changed: dict[str, tuple[str, str]] = field(default_factory=dict)
+    changed: Changes = field(default_factory=dict)
     by: str = ""
     why: str = ""
-    outputs: Sequence[tuple[Comparison, Difference]] = ()  # the new tensors against the old
+    outputs: Sequence[Comparison] = ()  # the new tensors against the old
     fault: str = ""  # why those could not be compared
 
     @property
     def margin(self) -> float:
-        return max((c.severity for c, _ in self.outputs), default=0.0)
+        return max((c.severity for c in self.outputs), default=0.0)
 
 
 def diff(project: Project, options: DiffOptions) -> list[Revised]:
@@ -131,4 +131,6 @@ def _measure(project: Project, revised: Revised, needed: list[Stored | None]) ->
     judge = Judge(
         project.policy, _target(revised.target), revised.case, dtype, Envelope.from_tensors(envelope)
     )
-    revised.outputs = judge.differences(new, old, "golden")
+    revised.outputs = judge.compare(new, old, "golden")
+    for comparison in revised.outputs:
+        comparison.difference = judge.difference(new, old, comparison)

@@ -71,12 +71,8 @@ def stamp_of(options: UpdateOptions) -> Provenance:
 def arithmetics_to_store(project: Project) -> list[Arithmetic]:
     """Envelopes are stored for every GPU of the matrix, since an old torch can't compute its own."""
     cells = project.matrix.plan(Selector()).cells if project.matrix else []
-    targets = {
-        Target(cell.architecture, precision)
-        for cell in cells
-        if cell.gpu
-        for precision in EFFECTIVE_PRECISIONS
-    }
+    architectures = {cell.architecture for cell in cells if cell.gpu}
+    targets = [Target(name, precision) for name in architectures for precision in EFFECTIVE_PRECISIONS]
     return sorted({project.policy.arithmetic_of(target) for target in targets})
 
 

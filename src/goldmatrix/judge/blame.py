@@ -82,11 +82,8 @@ def _separate(cases: list[str], failing: list[Point], passing: list[Point], *, t
     if len(pairs) == 1:
         return Blame(cases=cases, axes=values(pairs[0]), relation="together")
     differing = [axis for axis in axes if len({_value(point, axis) for point in failing + passing}) > 1]
-    untried = (
-        c
-        for c in _crossed(failing, passing, differing)
-        if c not in failing + passing and can_exist(c, tables)
-    )
+    crossed = _crossed(failing, passing, differing)
+    untried = (cell for cell in crossed if cell not in failing + passing and can_exist(cell, tables))
     return Blame(cases=cases, axes={}, relation="none", next_cell=next(untried, {}))
 
 

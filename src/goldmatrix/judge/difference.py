@@ -79,11 +79,8 @@ def difference(actual: Tensor, expected: Tensor, comparison: Comparison, toleran
     boxed = math.prod(b - a + 1 for a, b in spans) <= actual.data.size / 2
     isolated = inliers.value <= tolerance.rms_share and (boxed or comparison.past <= actual.data.size / 10)
     fitted = count >= _FEWEST_ELEMENTS_TO_FIT and actual.dtype in FLOATS and squares > 0
-    by_scale, by_offset = (
-        (along * along / (energy or math.inf) / squares, total * total / count / squares)
-        if fitted
-        else (0, 0)
-    )
+    by_scale = along * along / (energy or math.inf) / squares if fitted else 0
+    by_offset = total * total / count / squares if fitted else 0
     if not comparison.fault:
         result.kind = "ill-conditioning" if comparison.inconclusive else "rounding"
     elif misplaced:

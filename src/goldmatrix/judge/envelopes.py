@@ -120,12 +120,8 @@ def _shrunk(fresh: Envelope, grown: Mapping[str, float]) -> Envelope:
     """Takes out the noise that the recorded code didn't have. Code with such noise is allowed no flips."""
 
     def narrowed(spreads: dict[str, Spread]) -> dict[str, Spread]:
-        return {
-            name: _with_sigma(s, np.nan_to_num(s.sigma.values(), posinf=0) / grown[name])
-            if name in grown
-            else s
-            for name, s in spreads.items()
-        }
+        sigmas = {n: np.nan_to_num(spreads[n].sigma.values(), posinf=0) for n in spreads.keys() & grown}
+        return spreads | {n: _with_sigma(spreads[n], sigma / grown[n]) for n, sigma in sigmas.items()}
 
     reach = [0.0] * len(fresh.reach) if grown and fresh.reach else fresh.reach
     return replace(fresh, spreads=narrowed(fresh.spreads), steady=narrowed(fresh.steady), reach=reach)

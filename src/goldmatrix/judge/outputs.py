@@ -48,11 +48,6 @@ class Judge:
                 c.fault, c.is_unchecked = None, True
         return sorted(comparisons, key=lambda comparison: comparison.output)
 
-    def differences(
-        self, outputs: Tensors, expected: Tensors, against: Against
-    ) -> list[tuple[Comparison, Difference]]:
-        return [(c, self.difference(outputs, expected, c)) for c in self.compare(outputs, expected, against)]
-
     def difference(self, outputs: Tensors, expected: Tensors, comparison: Comparison) -> Difference:
         """The kind of difference behind one of the comparisons that ``compare`` gave."""
         if comparison.found or comparison.fault not in (None, "values", "nonfinite"):

@@ -6,27 +6,9 @@ from pydantic import Field, model_validator
 
 from goldmatrix.core.cell import DEFAULT_THREADS
 from goldmatrix.core.yamlfile import Location, Many, Section, Words, format_up_to
+from goldmatrix.matrix import values
 from goldmatrix.matrix.runner import Runner, RunnerName
-from goldmatrix.matrix.values import (
-    TEXT_OR_NUMBER,
-    Build,
-    Cpu,
-    GpuName,
-    Image,
-    Precision,
-    Registry,
-    Release,
-    Requirement,
-    Seconds,
-    SourceName,
-    Threads,
-    Url,
-    VariableName,
-    Variables,
-    Version,
-    choice,
-    shaped,
-)
+from goldmatrix.matrix.values import Build, Cpu, GpuName, Image, Precision, Release, Threads, Version
 from goldmatrix.portable.secrets import withheld
 
 
@@ -39,7 +21,7 @@ class Axes(Section):
     """PyTorch releases."""
     build: Words[Build] = ()
     """pip (the default), source, or image."""
-    source: Words[SourceName] = ()
+    source: Words[values.SourceName] = ()
     """Entries of sources to build. It implies build: source."""
     image: Words[Image] = ()
     """Ready images or .sif files. {torch} and {cuda} stand for the cell's."""
@@ -90,7 +72,9 @@ class Exclusion(Axes):
 
 
 class Gpu(Section):
-    capability: Annotated[str, shaped(r"\d{1,2}\.\d", "a compute capability, such as 8.6"), TEXT_OR_NUMBER]
+    capability: Annotated[
+        str, values.shaped(r"\d{1,2}\.\d", "a compute capability, such as 8.6"), values.TEXT_OR_NUMBER
+    ]
     """The compute capability, such as 8.6."""
     name: str = ""
     """Whole words of the name that nvidia-smi prints. Default: the key."""
@@ -101,7 +85,7 @@ class WheelFacts(Section):
     nccl: Version = ""
     sm: Words[int] = ()
     """The architectures that the wheel was compiled for, such as 86."""
-    fixed: Words[Annotated[str, *choice("library", "cudnn", "nccl")]] = ()
+    fixed: Words[Annotated[str, *values.choice("library", "cudnn", "nccl")]] = ()
     """The libraries that are built in, and can't be replaced."""
     pypi: bool = False
     """Whether PyPI's plain version is this wheel."""
@@ -116,22 +100,24 @@ class ReleaseFacts(Section):
 
 
 class AptRepository(Section):
-    url: Annotated[str, shaped(r"https?://[^\s@\[\]#]+", "the URL of a repository, with no login")]
+    url: Annotated[str, values.shaped(r"https?://[^\s@\[\]#]+", "the URL of a repository, with no login")]
     """A flat repository, as NVIDIA's are."""
-    key: Annotated[str, shaped(r"(?!\S*://\S*@).+", "a file, or a URL with no login")]
+    key: Annotated[str, values.shaped(r"(?!\S*://\S*@).+", "a file, or a URL with no login")]
     """The URL or the file of the key that signs it."""
 
 
 class Source(Section):
-    url: Annotated[str, shaped(r"[^-\s][^\n]*", "a git URL or folder")] = "https://github.com/pytorch/pytorch"
+    url: Annotated[str, values.shaped(r"[^-\s][^\n]*", "a git URL or folder")] = (
+        "https://github.com/pytorch/pytorch"
+    )
     """A git URL, or a local repository."""
-    ref: Annotated[str, shaped(r"[\w{][\w./+{}-]*", "a tag, a branch or a commit")] = "v{torch}"
+    ref: Annotated[str, values.shaped(r"[\w{][\w./+{}-]*", "a tag, a branch or a commit")] = "v{torch}"
     """A tag, a branch or a whole commit. {torch} stands for the cell's release."""
     patches: Many[str] = Field(default_factory=tuple)
     """Files for git apply, in order."""
-    env: Variables = Field(default_factory=dict)
+    env: values.Variables = Field(default_factory=dict)
     """Settings for torch's build, such as USE_MKLDNN: 0. The image's labels record them."""
-    requirements: Many[Requirement] = Field(default_factory=tuple)
+    requirements: Many[values.Requirement] = Field(default_factory=tuple)
     """More packages for the build, such as mkl-static."""
 
     @model_validator(mode="after")
@@ -142,7 +128,7 @@ class Source(Section):
 
 
 class Images(Section):
-    registry: Registry = ""
+    registry: values.Registry = ""
     """Where images are pushed, and looked for before one is built."""
     # Debian bookworm, because a newer C library refuses the executable stack that torch 1.12 to 2.3 asks for.
     base: Image = "python:{python}-slim-bookworm"
@@ -153,36 +139,36 @@ class Images(Section):
     """The base of source builds for GPUs. Default: nvidia/cuda:{cuda}-devel-ubuntu{ubuntu}."""
     apt: Many[AptRepository] = Field(default_factory=tuple)
     """More repositories for the cuDNN and NCCL of source builds."""
-    index: Url = ""
+    index: values.Url = ""
     """The package index. Default: pip's own setting."""
-    torch_index: Url = ""
+    torch_index: values.Url = ""
     """A mirror of https://download.pytorch.org/whl."""
     wheels: str = ""
     """Install from this folder of wheels, with no index."""
 
 
 class Worker(Section):
-    requirements: Many[Requirement] = Field(default_factory=tuple)
+    requirements: Many[values.Requirement] = Field(default_factory=tuple)
     """More packages for each venv and image, ready images included."""
     pythonpath: Many[str] = Field(default_factory=tuple)
     """Folders that your cases import from. A container gets them read-only."""
     mounts: Many[str] = Field(default_factory=tuple)
     """Other files and folders that a container gets, read-only and at the same path."""
-    env: Variables = Field(default_factory=dict)
+    env: values.Variables = Field(default_factory=dict)
     """Environment variables for the worker."""
-    pass_env: Words[VariableName] = ()
+    pass_env: Words[values.VariableName] = ()
     """Names of your own variables that the worker gets, even if they are secret. Their values are masked."""
     network: bool = False
     """Whether a container gets a network."""
-    timeout: Seconds = 120
+    timeout: values.Seconds = 120
     """Seconds for one case."""
-    reference_timeout: Seconds = 900
+    reference_timeout: values.Seconds = 900
     """Seconds for one case's reference and envelopes."""
 
 
 class Facts(Section):
-    gpus: dict[Annotated[str, shaped(r"\w[\w -]{0,40}", "a GPU's name, such as rtx4080")], Gpu] = Field(
-        default_factory=dict
+    gpus: dict[Annotated[str, values.shaped(r"\w[\w -]{0,40}", "a GPU's name, such as rtx4080")], Gpu] = (
+        Field(default_factory=dict)
     )
     """GPUs that goldmatrix doesn't know."""
     releases: dict[Release, ReleaseFacts] = Field(default_factory=dict)
@@ -199,7 +185,7 @@ class MatrixFile(Facts):
     """Built-in suites, names of files in suites/, or paths."""
     matrix: Annotated[Many[Block], Field(min_length=1)]
     exclude: Many[Exclusion] = Field(default_factory=tuple)
-    sources: dict[SourceName, Source] = Field(default_factory=dict)
+    sources: dict[values.SourceName, Source] = Field(default_factory=dict)
     """What source builds are made from. A block that names no source uses the entry named default."""
     images: Images = Field(default_factory=Images)
     runners: dict[RunnerName, Runner] = Field(default_factory=dict)

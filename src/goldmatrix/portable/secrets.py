@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import re
 import urllib.parse
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping
 
 # This variable lists the variables that the user passed by name, so that the worker masks them.
 PASSED_NAMES = "GOLDMATRIX_MASKED"

@@ -16,11 +16,8 @@ def blame_sentence(blame: Blame) -> str:
         return f"Fails only {'on' if 'hardware' in blame.axes else 'with'} {parts[0]}:"
     if blame.relation == "together":
         return f"Fails only with {' and '.join(parts)} together:"
-    text = (
-        f"The matrix can't tell {' from '.join(parts)}"
-        if parts
-        else "No one axis separates the cells that fail"
-    )
+    undecided = f"The matrix can't tell {' from '.join(parts)}"
+    text = undecided if parts else "No one axis separates the cells that fail"
     cell = ", ".join(
         f"{axis}: {value}" for axis, value in blame.next_cell.items() if (axis, value) not in _DEFAULTS
     )

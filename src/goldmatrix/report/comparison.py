@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from goldmatrix.core.console import show, show_table
-from goldmatrix.core.sentences import MOST_OUTPUTS, counted, fault, moves, some, tally
+from goldmatrix.core.sentences import MOST_OUTPUTS, counted, fault, moves, some, tally, worst_first
 from goldmatrix.diagnose.pairs import Agreement, CellPair, Pair
 from goldmatrix.report.differences import kind_sentence
 
@@ -41,12 +41,11 @@ def _show_details(pairs: Sequence[Pair]) -> None:
     for pair in different[:_MOST_SHOWN]:
         show(f"\nDIFFERENT {pair.name}", "bold red")
         lines = [pair.reason] if pair.reason else []
-        failed = sorted((o for o in pair.outputs if o[0].fault), key=lambda output: -output[0].severity)
-        for comparison, difference in failed[:MOST_OUTPUTS]:
+        for comparison in worst_first(pair.outputs)[:MOST_OUTPUTS]:
             one_sided = {"missing": "only A has it", "extra": "only B has it"}.get(comparison.fault or "")
             lines.append(f"{comparison.output}: {one_sided or fault(comparison, 'in A')}")
-            if difference.kind != "structure":
-                lines.append(f"  {kind_sentence(comparison, difference)}")
+            if kind := kind_sentence(comparison):
+                lines.append(f"  {kind}")
         show("\n".join(f"  {line}" for line in lines))
     if len(different) > _MOST_SHOWN:
         show(f"\n{counted(len(different) - _MOST_SHOWN, 'more difference')}. Narrow them with -k.")
@@ -56,18 +55,9 @@ def _show_details(pairs: Sequence[Pair]) -> None:
             by_reason.setdefault(f"{pair.verdict.capitalize()}: {pair.reason}", []).append(pair.name)
     for reason, names in list(by_reason.items())[:_MOST_SHOWN]:
         show(f"\n{reason}\n  {some(names)}")
-    close = [
-        (c.margin, pair.name, c, d)
-        for pair in pairs
-        if pair.verdict == "close"
-        for c, d in pair.outputs
-        if c.margin
-    ]
-    if close:
-        _, name, comparison, difference = max(close, key=lambda item: item[0])
-        show(
-            f"\nNearest to its limit: {name}\n  {comparison.output}: {kind_sentence(comparison, difference)}"
-        )
+    if close := [(p.name, c) for p in pairs if p.verdict == "close" for c in p.outputs if c.margin]:
+        name, nearest = max(close, key=lambda item: item[1].margin)
+        show(f"\nNearest to its limit: {name}\n  {nearest.output}: {kind_sentence(nearest)}")
 
 
 def _tally(pairs: Sequence[Pair]) -> str:

@@ -13,7 +13,11 @@ def bits_left(relative: float) -> int:
     return max(0, round(-math.log2(relative) - 1)) if 0 < relative < math.inf else 0
 
 
-def kind_sentence(comparison: Comparison, difference: Difference, expected: str = "should be") -> str:
+def kind_sentence(comparison: Comparison, expected: str = "should be") -> str:
+    """It is empty if only the outputs' names, shapes or dtypes differ, which ``fault`` says in full."""
+    difference = comparison.difference
+    if difference is None or difference.kind == "structure":
+        return ""
     bits, where = bits_left(difference.relative), _pattern(difference)
     like = f", as {_FORMATS[bits]} would leave" if bits in _FORMATS else ""
     within = f"{comparison.margin:.0%} of the limit"
@@ -30,7 +34,6 @@ def kind_sentence(comparison: Comparison, difference: Difference, expected: str 
         "offset": f"an offset: the values are off by {difference.amount:+.3g}",
         "nonfinite": f"NaN or infinity out of place: {counted(int(difference.amount), 'element')}{where}",
         "widespread": f"wrong throughout: the error is {difference.relative:.0%} of the output{where}",
-        "structure": "other outputs, shapes or dtypes",
     }[difference.kind]
 
 

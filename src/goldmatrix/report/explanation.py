@@ -34,7 +34,7 @@ def _sections(found: Explanation) -> Iterator[tuple[str, Iterable[str]]]:
         yield "Its steps were not checked", [found.obstacle or "it runs on several ranks"]
         return
     yield f"The first {trace.level} that goes wrong", _culprit(found, trace)
-    lost_bits = any(difference.kind == "precision" for _, difference in found.differences)
+    lost_bits = any(c.difference and c.difference.kind == "precision" for c in found.differences)
     if not trace.wrong or (lost_bits and trace.level == "operator"):
         yield "The layers that lose the most precision", map(_loss, trace.lossiest)
     if found.script:
@@ -60,13 +60,11 @@ def _kinds(found: Explanation) -> Iterator[str]:
         yield "not repeatable: a rerun differs from the run by more than rounding"
     elif found.rerun:
         yield "A rerun gives other bits, within rounding of the run's."
-    worst_first = sorted(
-        found.differences, key=lambda pair: (not pair[0].fault, not pair[0].inconclusive, -pair[0].margin)
-    )
-    for comparison, difference in worst_first[:MOST_OUTPUTS]:
-        yield f"{comparison.output}: {kind_sentence(comparison, difference)}"
-    if len(worst_first) > MOST_OUTPUTS:
-        yield f"and {counted(len(worst_first) - MOST_OUTPUTS, 'more output')}"
+    ordered = sorted(found.differences, key=lambda c: (not c.fault, not c.inconclusive, -c.severity))
+    for c in ordered[:MOST_OUTPUTS]:
+        yield f"{c.output}: {kind_sentence(c) or 'other outputs, shapes or dtypes'}"
+    if len(ordered) > MOST_OUTPUTS:
+        yield f"and {counted(len(ordered) - MOST_OUTPUTS, 'more output')}"
     if not (found.differences or found.other_inputs):
         yield "It has no golden and no reference to differ from."
 

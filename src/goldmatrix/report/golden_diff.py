@@ -45,9 +45,7 @@ def show_revisions(revisions: Sequence[Revised], *, as_json: bool) -> int:
 
 
 def _as_json(revised: Revised) -> dict[str, object]:
-    outputs = [
-        json.loads(c.model_copy(update={"difference": d}).model_dump_json()) for c, d in revised.outputs
-    ]
+    outputs = [json.loads(comparison.model_dump_json()) for comparison in revised.outputs]
     return vars(revised) | {"cause": _cause(revised), "outputs": outputs}
 
 
@@ -60,14 +58,13 @@ def _lines(alike: Sequence[Revised]) -> Iterator[str]:
         yield f"{revised.case}  {revised.target}"
         if revised.fault:
             yield f"  Not compared: {revised.fault}"
-        moved = [pair for pair in revised.outputs if pair[0].fault or pair[0].margin]
-        moved.sort(key=lambda pair: -pair[0].severity)
-        for c, difference in moved[:_MOST_OUTPUTS]:
+        moved = [c for c in revised.outputs if c.fault or c.margin]
+        for c in sorted(moved, key=lambda c: -c.severity)[:_MOST_OUTPUTS]:
             one_sided = {"missing": "it is gone", "extra": "it is new"}.get(c.fault or "")
-            sentence = fault(c, "was") if c.fault else kind_sentence(c, difference)
+            sentence = fault(c, "was") if c.fault else kind_sentence(c)
             yield f"  {c.output}: {one_sided or sentence}"
             if c.fault and c.worst:
-                yield f"    {kind_sentence(c, difference, 'were')}"
+                yield f"    {kind_sentence(c, 'were')}"
     if rest := measured[_MOST_CASES:]:
         past = sum(revised.margin > 1 for revised in rest)
         yield f"and {len(rest):,} that moved less, {past:,} of them past the limit. Narrow them with -k."

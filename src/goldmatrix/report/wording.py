@@ -50,14 +50,10 @@ def details(results: Results, cell: CellResult, case: CaseResult, run: str) -> l
 
 def findings(case: CaseResult) -> list[str]:
     """The verdict's reason, with the kind of difference below each output that has one, and its notes."""
-    kinds = {
-        fault_line(c): kind_sentence(c, c.difference)
-        for c in case.comparisons
-        if c.fault and c.difference and c.difference.kind != "structure"
-    }
+    kinds = {fault_line(c): kind_sentence(c) for c in case.comparisons if c.fault and c.difference}
     lines = []
     for line in case.reason.splitlines():
-        lines += [line, f"  {kinds[line]}"] if line in kinds else [line]
+        lines += [line, f"  {kinds[line]}"] if kinds.get(line) else [line]
     changed = [f"Changed since the golden: {moves(case.changed)}"] if case.changed else []
     return [*lines, *case.notes, *changed]
 

@@ -28,11 +28,7 @@ TENSOR_FILES = f"{_HEX * 32}.safetensors"
 _OF_A_RUN = (FILE_NAME, JUNIT_FILE, MARKDOWN_FILE, HTML_FILE, REQUEST_FILE, LOCK_FILE, DIGESTS_FILE)
 _OF_A_WORKER = (protocol.JOB_FILE, protocol.ORDERS_FILE, protocol.EVENTS_FILE)
 _OF_A_JOB = ("submission.json", "job.json", "job.sh", "job.log", "exit")
-_OF_AN_EXPLANATION = (
-    "install.log",
-    protocol.SCRIPT_FILE,
-    str(Path(protocol.SCRIPT_FILE).with_suffix(".bin")),
-)
+_OF_AN_EXPLANATION = ("install.log", protocol.SCRIPT_FILE, protocol.SCRIPT_FILE.replace(".py", ".bin"))
 _FOLDERS = (CELLS_FOLDER, WORKER_FOLDER, TENSORS_FOLDER, EXPLAIN_FOLDER, JOBS_FOLDER)
 # What tells each file from a user's of the same name.
 _SIGNS = {

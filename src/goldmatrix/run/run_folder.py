@@ -16,16 +16,7 @@ from goldmatrix.core.files import replacing, short_path
 from goldmatrix.core.options import listed
 from goldmatrix.core.results import FILE_NAME, TENSORS_FOLDER, CellResult, Results
 from goldmatrix.portable.tensors import path_in
-from goldmatrix.run.own_files import (
-    DIGESTS_FILE,
-    LOCK_FILE,
-    MARKDOWN_FILE,
-    REQUEST_FILE,
-    TENSOR_FILES,
-    clear_run,
-    require_only_own_files,
-    would_be_lost,
-)
+from goldmatrix.run import own_files
 
 # Returns the text of each report, by the name of its file.
 ReportMaker = Callable[[Results, Path], Mapping[str, str]]
@@ -35,8 +26,8 @@ def save(results: Results, folder: Path, make_reports: ReportMaker) -> None:
     results.save(folder)
     for name, text in make_reports(results, folder).items():
         content = text.encode(errors="backslashreplace")
-        if name == MARKDOWN_FILE:
-            with (folder / DIGESTS_FILE).open("a") as digests:  # first, in case the run is killed
+        if name == own_files.MARKDOWN_FILE:
+            with (folder / own_files.DIGESTS_FILE).open("a") as digests:  # first, in case the run is killed
                 digests.write(hashlib.sha256(content).hexdigest() + "\n")
         with replacing(folder / name) as file:
             file.write(content)
@@ -56,7 +47,7 @@ def slim(results: Results, folder: Path) -> None:
 
 def take_tensors(source: Path, run: Path) -> None:
     """Links or copies them into ``run``. Of two files with one name, the shorter one was cut off."""
-    for path in (source / TENSORS_FOLDER).glob(TENSOR_FILES):
+    for path in (source / TENSORS_FOLDER).glob(own_files.TENSOR_FILES):
         target = run / TENSORS_FOLDER / path.name
         if not target.exists() or target.stat().st_size < path.stat().st_size:
             target.unlink(missing_ok=True)
@@ -92,9 +83,9 @@ def claim(given: Path | None, root: Path, *, keep: bool = False) -> Iterator[Pat
     try:
         folder = (given or _new_folder(root / "runs")).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        lock = folder / LOCK_FILE
+        lock = folder / own_files.LOCK_FILE
         if lock.is_symlink() or (lock.is_file() and lock.stat().st_size):  # locking empties it
-            raise would_be_lost(lock)
+            raise own_files.would_be_lost(lock)
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
         fix = "Wait for it, or stop it" if keep else "Choose another --out"
@@ -104,10 +95,10 @@ def claim(given: Path | None, root: Path, *, keep: bool = False) -> Iterator[Pat
             f"can't make {given or root / 'runs'}: {error.strerror}. Choose another --out."
         ) from None
     with held:
-        require_only_own_files(folder)
+        own_files.require_only_own_files(folder)
         if not keep:
-            clear_run(folder)
-            (folder / REQUEST_FILE).unlink(missing_ok=True)
+            own_files.clear_run(folder)
+            (folder / own_files.REQUEST_FILE).unlink(missing_ok=True)
         (folder / TENSORS_FOLDER).mkdir(exist_ok=True)
         yield folder
 

@@ -28,16 +28,8 @@ if HAS_DISPATCH_MODES:
     from goldmatrix.worker.reference.branches import Branches, RecordingMode
     from goldmatrix.worker.reference.replay import replayed
 
-_ATEN_NAMES = {
-    "float16": "Half",
-    "bfloat16": "BFloat16",
-    "int64": "Long",
-    "int32": "Int",
-    "int16": "Short",
-    "int8": "Char",
-    "uint8": "Byte",
-    "bool": "Bool",
-}
+_ATEN_INTEGERS = {"int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte"}
+_ATEN_NAMES = {"float16": "Half", "bfloat16": "BFloat16", "bool": "Bool", **_ATEN_INTEGERS}
 
 
 class Executor:

@@ -163,7 +163,7 @@ def _output(comparison: Comparison) -> Data:
     assert comparison.difference is not None
     return {
         "line": fault_line(comparison),
-        "kind": kind_sentence(comparison, comparison.difference),
+        "kind": kind_sentence(comparison),
         "shape": comparison.difference.shape,
         "histogram": comparison.difference.histogram,
         "map": comparison.difference.map,

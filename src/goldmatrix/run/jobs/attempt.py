@@ -7,6 +7,7 @@ import secrets
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -35,7 +36,7 @@ class Submission(BaseModel, defer_build=True):
 
     goldmatrix: str = __version__
     options: RunOptions
-    recording: list[Arithmetic] | None
+    recording: Sequence[Arithmetic] | None
     image: Image | None
     unstaged: str  # why a pack that it needs is not in the cache
 

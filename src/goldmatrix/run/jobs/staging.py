@@ -35,13 +35,8 @@ def stage(context: RunContext, assignment: Assignment, say: Say) -> Submission:
         **{name: getattr(context.options, name) for name in _KEPT_OPTIONS},
         **context.gates.model_dump(),
     )
-    recording = context.references.recording
-    return Submission(
-        options=options,
-        recording=None if recording is None else list(recording),
-        image=image,
-        unstaged=_stage_packs(context, cell, say) or _NOT_STAGED,
-    )
+    unstaged = _stage_packs(context, cell, say) or _NOT_STAGED
+    return Submission(options=options, recording=context.references.recording, image=image, unstaged=unstaged)
 
 
 def _stage_packs(context: RunContext, cell: Cell, say: Say) -> str:

@@ -7,38 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from goldmatrix import runtimes
 from goldmatrix.core.cell import DEFAULT_SOURCE, ENGINES, Cell, in_full, release_of
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.files import cache_folder, within
 from goldmatrix.core.results import Image
 from goldmatrix.matrix import Images, Runner, Source, cuda_image
-from goldmatrix.runtimes import (
-    Apptainer,
-    AptRepository,
-    Builder,
-    Checkout,
-    Container,
-    Docker,
-    Engine,
-    ImageProvider,
-    Index,
-    Interpreter,
-    Modules,
-    Packages,
-    PipRecipe,
-    Podman,
-    Recipe,
-    Runtime,
-    Say,
-    SourceRecipe,
-    Toolchain,
-    find_python,
-    image_name,
-    is_sif,
-    known_content,
-    prepare_venv,
-    with_requirements,
-)
+from goldmatrix.runtimes import Builder, Container, Engine, ImageProvider, Runtime, Say, Toolchain, is_sif
 
 # A venv comes before the engines that are often installed, but not set up.
 _BY_PREFERENCE = ("docker", "venv", "podman", "apptainer")
@@ -56,15 +31,15 @@ class Provisioner:
     requirements: tuple[str, ...]
     staged: Image | None = None  # in a job: the image that was made ready for it
     _engines: dict[object, Engine | UnavailableError] = field(default_factory=dict)
-    _checkouts: dict[tuple[str, str], Checkout] = field(default_factory=dict)
+    _checkouts: dict[tuple[str, str], runtimes.Checkout] = field(default_factory=dict)
     _base_contents: dict[tuple[str, str], str] = field(default_factory=dict)
     _prepared: dict[object, Runtime | UnavailableError] = field(default_factory=dict)
 
     def engine(self, name: str) -> Engine:
         makers: dict[str, Callable[[], Engine]] = {
-            "docker": Docker,
-            "podman": Podman,
-            "apptainer": lambda: Apptainer(cache_folder() / "sif"),
+            "docker": runtimes.Docker,
+            "podman": runtimes.Podman,
+            "apptainer": lambda: runtimes.Apptainer(cache_folder() / "sif"),
         }
         return _once(self._engines, name, makers[name])
 
@@ -88,7 +63,7 @@ class Provisioner:
         if runtime != "venv":
             self.engine(runtime)
         elif cell.build == "pip" and cell.wheel:
-            find_python(cell.wheel)
+            runtimes.find_python(cell.wheel)
         else:
             raise UnavailableError(f"a venv can't hold {'an image' if cell.image else 'a source build'}")
 
@@ -99,16 +74,18 @@ class Provisioner:
 
     def _install(self, cell: Cell, runner: Runner, log: Path, say: Say) -> Runtime:
         if runner.is_installed:
-            modules = Modules.load(runner.module) if runner.module else None
+            modules = runtimes.Modules.load(runner.module) if runner.module else None
             names = [str(within(self.root, runner.python)), runner.python] if runner.python else [""]
-            if found := next(filter(None, (Interpreter.find(name, modules) for name in names)), None):
+            if found := next(
+                filter(None, (runtimes.Interpreter.find(name, modules) for name in names)), None
+            ):
                 return found
             raise UnavailableError(
                 f"{runner.python or 'python'} is not an interpreter{f' with {modules}' if modules else ''}"
             )
         runtime = self.runtime_for(cell, runner.runtime)
         if runtime == "venv":
-            return prepare_venv(self._packages(cell), cache_folder(), log, say)
+            return runtimes.prepare_venv(self._packages(cell), cache_folder(), log, say)
         return self.container(cell, self.provider(runtime, log, say))
 
     def provider(self, runtime: str, log: Path, say: Say) -> ImageProvider:
@@ -129,7 +106,7 @@ class Provisioner:
     def container(self, cell: Cell, provider: ImageProvider) -> Container:
         if cell.image:
             image = self.staged or provider.ready(self._located(cell.image))
-            return with_requirements(image, self.requirements, self._index(), provider)
+            return runtimes.with_requirements(image, self.requirements, self._index(), provider)
         return Container(
             provider.engine, self.staged or provider.obtain(self.recipe(cell), self.images.registry)
         )
@@ -139,37 +116,39 @@ class Provisioner:
         if cell.image:
             return self._located(cell.image)
         recipe = self.recipe(cell)
-        return image_name(recipe, self.images.registry, provider.base_content(recipe.base))
+        return runtimes.image_name(recipe, self.images.registry, provider.base_content(recipe.base))
 
     def known_image_name(self, cell: Cell, runtime: str) -> str:
         """As ``image_name``, but for the base image as this machine last saw it."""
         if cell.image:
             return self._located(cell.image)
         recipe = self.recipe(cell)
-        content = known_content(recipe.base, self._builders(runtime), cache_folder())
-        return image_name(recipe, self.images.registry, content)
+        content = runtimes.known_content(recipe.base, self._builders(runtime), cache_folder())
+        return runtimes.image_name(recipe, self.images.registry, content)
 
     def _located(self, image: str) -> str:
         return str(within(self.root, image)) if is_sif(image) else image
 
-    def _packages(self, cell: Cell) -> Packages:
+    def _packages(self, cell: Cell) -> runtimes.Packages:
         assert cell.wheel is not None
-        return Packages(cell.wheel, self.requirements, self._index())
+        return runtimes.Packages(cell.wheel, self.requirements, self._index())
 
-    def _index(self) -> Index:
+    def _index(self) -> runtimes.Index:
         folder = within(self.root, self.images.wheels) if self.images.wheels else None
-        return Index(self.images.index, self.images.torch_index, folder)
+        return runtimes.Index(self.images.index, self.images.torch_index, folder)
 
-    def recipe(self, cell: Cell) -> Recipe:
+    def recipe(self, cell: Cell) -> runtimes.Recipe:
         packages = self._packages(cell)
         python = next(iter(packages.wheel.pythons), _DEFAULT_PYTHON)
         base = self._located(self.images.gpu_base if cell.needs_gpu else self.images.base)
         base = base.replace("{python}", python)
         if cell.build == "pip":
-            return PipRecipe(packages, base)
+            return runtimes.PipRecipe(packages, base)
         source = self.sources.get(cell.source or DEFAULT_SOURCE, Source())
         tools = self._cuda_toolchain(cell) if cell.gpu else Toolchain(base, _minor(python), "", "", "", ())
-        return SourceRecipe(packages, self._checkout(cell, source), tools, source.env, source.requirements)
+        return runtimes.SourceRecipe(
+            packages, self._checkout(cell, source), tools, source.env, source.requirements
+        )
 
     def _cuda_toolchain(self, cell: Cell) -> Toolchain:
         known = cuda_image(cell.cuda)
@@ -178,12 +157,12 @@ class Provisioner:
         for name, value in {"cuda": known.cuda, "ubuntu": known.ubuntu, "python": python}.items():
             base = base.replace(f"{{{name}}}", value)
         repositories = [
-            AptRepository(apt.url, apt.key if "://" in apt.key else within(self.root, apt.key))
+            runtimes.AptRepository(apt.url, apt.key if "://" in apt.key else within(self.root, apt.key))
             for apt in (*self.images.apt, *(() if self.images.source_base else known.apt))
         ]
         return Toolchain(base, python, cell.cuda, cell.cudnn, cell.nccl, repositories)
 
-    def _checkout(self, cell: Cell, source: Source) -> Checkout:
+    def _checkout(self, cell: Cell, source: Source) -> runtimes.Checkout:
         """Each ref is fetched once, so every cell gets the same commit even if a branch moves."""
         ref = source.ref.replace("{torch}", in_full(cell.torch))
         # A build is told the cell's version, so the proof can't see this.
@@ -192,7 +171,7 @@ class Provisioner:
         if (cell.source, ref) not in self._checkouts:
             url = source.url if re.match(r"[^/]+:", source.url) else str(within(self.root, source.url))
             patches = [within(self.root, name) for name in source.patches]
-            self._checkouts[cell.source, ref] = Checkout.of(url, ref, patches, cache_folder())
+            self._checkouts[cell.source, ref] = runtimes.Checkout.of(url, ref, patches, cache_folder())
         return self._checkouts[cell.source, ref]
 
 
