@@ -52,32 +52,9 @@ def test_small(ndarrays_regression, n):
     x, w = torch.randn(8, 16), torch.randn(16, 16)
     ndarrays_regression.check(dict(y={WORK}.numpy()))
 """
-# Each prints its seconds, and how far it raised its process's peak memory.
-MEASURED = """
-import resource, time
-{setup}
-def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-before, start = peak(), time.perf_counter()
-{work}
-print(time.perf_counter() - start, peak() - before)
-"""
-JUDGE = """
-from pathlib import Path
-from goldmatrix.portable import tensors
-from goldmatrix.core import yamlfile
-from goldmatrix.core.cell import Target
-from goldmatrix.core.files import shipped
-from goldmatrix.judge import Judge, Policy
-from goldmatrix.portable.envelope import Envelope
-a, b, envelope = (tensors.read(Path(name))[0] for name in ("a", "b", "envelope"))
-policy = yamlfile.load(shipped("golden") / "tolerances.yaml", Policy).model
-judge = Judge(policy, Target("x86-avx2", "strict"), "", "float32", Envelope.from_tensors({envelope}))
-"""
-PEER = """
-import torch
-from safetensors.torch import load_file
-a, b = (load_file(name)["y"].clone() for name in "ab")
+ASSERT_CLOSE = """
+import numpy as np, torch
+torch.testing.assert_close(*(torch.from_numpy(np.load(name)) for name in ("a.npy", "b.npy")))
 """
 CONTROLLER_MEMORY = """
 import atexit, resource
@@ -96,9 +73,9 @@ def run(command, code=0, **environment):
     return wall, sum(after[2:4]) - sum(before[2:4]), done.stdout
 
 
-def medians(*commands, rounds=5):
+def medians(*commands, rounds=5, code=0):
     """Of wall and CPU time. The commands take turns, so that a busy moment costs them alike."""
-    samples = [[run(command)[:2] for command in commands] for _ in range(rounds)]
+    samples = [[run(command, code)[:2] for command in commands] for _ in range(rounds)]
     return [[statistics.median(s[i][j] for s in samples) for j in (0, 1)] for i in range(len(commands))]
 
 
@@ -130,32 +107,21 @@ def small():
 
 def large():
     import numpy as np
-    from safetensors.numpy import save_file
 
-    values = np.random.default_rng(0).standard_normal(1 << 26, np.float32)
-    save_file({"y": values}, "a")
-    save_file({"y": values * np.float32(1.001)}, "b")
-    save_file({"sigma/y": np.full_like(values, 1e-7), "freedom/y": np.array(1e6, np.float32)}, "envelope")
-
-    def measure(setup, work):
-        # Through a shell, since a child starts with the peak memory of the process that made it.
-        command = ["sh", "-c", '"$0" -c "$1"; true', sys.executable, MEASURED.format(setup=setup, work=work)]
-        return [
-            statistics.median(c)
-            for c in zip(*(map(float, run(command)[2].split()) for _ in range(5)), strict=True)
-        ]
-
-    seconds, memory = measure(PEER, "try: torch.testing.assert_close(a, b)\nexcept AssertionError: pass")
-    for name, envelope in (("derived", "envelope"), ("fixed", "{}")):
-        ours = measure(JUDGE.format(envelope=envelope), "assert judge.compare(a, b, 'golden')[0].fault")
-        row(
-            f"judging two 256 MiB tensors that differ, {name} limits; assert_close",
-            ours[0],
-            seconds,
-            "s",
-            0.1,
-        )
-        row("the memory that this adds", ours[1], memory, "MiB", "64 MiB")
+    generator = np.random.default_rng(0)
+    values = generator.standard_normal(1 << 26, np.float32)
+    np.save("a.npy", values)
+    values *= 1 + np.float32(1e-7) * generator.standard_normal(len(values), np.float32)
+    values[generator.choice(len(values), 672, replace=False)] += 0.01
+    np.save("b.npy", values)
+    commands = [*GOLDMATRIX, "compare", "a.npy", "b.npy"], [sys.executable, "-c", ASSERT_CLOSE]
+    assert "672 of 67,108,864 elements past the limit" in run(commands[0], 1)[2]
+    ours, peer = medians(*commands, code=1)
+    work = "`compare` of two 256 MiB files with 672 wrong elements; a script with assert_close"
+    row(work, ours[0], peer[0], "s", 0.2)
+    # GNU time, since a child of this process would start with this one's peak memory.
+    timed = (["time", "--quiet", "--format=%M", "--output=/dev/stdout", *command] for command in commands)
+    row("their peak memory", *(int(run(c, 1)[2].split()[-1]) / 1024 for c in timed), "MiB", "")
 
 
 def plan(cells):

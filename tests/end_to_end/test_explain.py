@@ -61,7 +61,8 @@ def test_what_no_step_explains_is_told_apart(workspace):
     workspace.suite(PRODUCT)
     workspace("update-golden").expect(0)
     done = explained(workspace, PLANTED="1.01").expect(0, "a scale: the values are 1.01 times", "None, of ")
-    done.expect(0, "float64 result also differs from the stored", "bits left: aten.mm, at suites/mine.py:")
+    done.expect(0, "float64 result also differs from the stored")
+    assert "reproduce.py" not in done.text
     workspace("explain", "runs/latest", "product", PLANTED="1.02").expect(0, "not repeatable")
 
     workspace.suite(PRODUCT.replace("64", "32"))
@@ -74,6 +75,40 @@ def test_what_no_step_explains_is_told_apart(workspace):
     workspace("explain", "runs/latest", "prodcut").expect(2, "no verdict for 'prodcut'")
     workspace("explain", "runs/latest", "product", "--cell", "a100").expect(2, "no cell named 'a100'")
     workspace("explain", "suites", "product").expect(2, "suites is not a run's folder")
+
+
+def test_a_wrong_formula_is_not_taken_for_lost_precision(workspace):
+    workspace.suite("""
+        def silu(t):
+            return torch.nn.functional.silu(t.randn(8, 32))
+
+        @case(reference=silu)
+        def mine(t):
+            x = t.randn(8, 32)
+            return x * (x * 1.001).sigmoid()
+    """)
+    done = explained(workspace).expect(
+        0, "differs from reference= in float64 too", "a small error throughout"
+    )
+    assert not re.search("TF32|bits left|reproduce.py", done.text.partition("The kind of difference")[2])
+    assert not list(workspace.folder.rglob("reproduce.*"))
+
+
+def test_a_case_that_proves_little_gets_its_least_precise_step(workspace):
+    workspace.suite("""
+        @case(dtypes=["bfloat16"])
+        def vague(t):
+            return (t.rand(64, low=1, high=2) + 300) - 300
+    """)
+    workspace("run").expect(3, "Inconclusive")
+    done = workspace("explain", "runs/latest", "vague")
+    done.expect(0, "bits left: aten.add, at suites/mine.py:", "To repeat the least precise step")
+
+
+def test_steps_are_held_to_the_project_s_limits(workspace):
+    workspace.suite(PRODUCT)
+    workspace.write("golden/tolerances.yaml", "limits: {element: 0.01, rms: 0.003}")
+    explained(workspace).expect(0, "The first operator that goes wrong\n  aten.mm")
 
 
 def test_no_healthy_step_is_blamed(workspace):

@@ -17,6 +17,11 @@ def ways(t):
     x = t.randn(8, 8)
     return t.alike(plain=x @ x, same=x @ x, fused=x @ x * off_by(t, 1.01))
 
+@case
+def forgetful(t):
+    x = t.randn(9)
+    return {"y": x.exp(), "dx": x.grad}
+
 @case(dtypes=["bfloat16"])
 def vague(t):
     return (t.rand(64, low=1, high=2) + 300) - 300
@@ -31,6 +36,7 @@ def test_failures_say_what_is_worst_what_kind_it_is_and_what_to_try(workspace):
     assert lines[first + 1].startswith("  z: 1,200 of 1,200 elements past the limit")
     assert lines[first + 2] == "    a scale: the values are 1.001 times what they should be"
     done.expect(1, "t.alike: 'fused' should give the same values as 'plain', which is right.")
+    done.expect(1, "These outputs are None, so they were not compared: dx.\n  mine::forgetful")
     done.expect(1, "For a sharper test, run the case in float32")
 
     # Cells are shown by the name that was given, and the next command takes that name.

@@ -127,6 +127,7 @@ class Produced(_Record):
     has_formula: bool = False  # its reference is another function than the case itself
     invariants: int = 0
     blank: list[str] = []  # the outputs that hold no finite value, though the case doesn't allow that
+    absent: list[str] = []  # the outputs that are None
     ways: list[list[str]] = []  # the names that each call of t.alike got
     reference: ComputedReference | None = None
     reference_fault: str = ""

@@ -60,19 +60,11 @@ def compare_files(options: CompareOptions) -> list[Pair]:
         a, b = ({name: side[name]} if name in side else {} for side in (first, second))
         floats = [side[name].dtype for side in (a, b) if side and side[name].dtype in FLOATS]
         dtype = min(floats, key=FLOATS.__getitem__, default="float64")
-        run = Produced(
-            digest=tensors.digest(b),
-            inputs="",
-            source="",
-            dtype=dtype,
-            has_reference=False,
-            blank=tensors.blank(b),
-        )
+        blank = tensors.blank(b)
+        run = Produced(digest="", inputs="", source="", dtype=dtype, has_reference=False, blank=blank)
         evidence = Evidence(setting=setting, case_id="", run=run, outputs=b)
-        if tensors.digest(a) == run.digest:
-            return Pair.of(
-                name, verdict(replace(evidence, golden=ExpectedGolden(tensors=a, digest=run.digest)))
-            )
+        if a and b and tensors.are_identical(a[name], b[name]):
+            return Pair.of(name, verdict(replace(evidence, golden=ExpectedGolden(tensors=a))))
         # A is passed as a reference, since a golden must have the same dtype.
         return Pair.of(name, verdict(replace(evidence, stored=Expected(tensors=a)), thorough=True))
 

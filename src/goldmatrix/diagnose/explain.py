@@ -1,9 +1,11 @@
 """``explain``: says why a case differs, from the run's tensors and by running the case again in its cell."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from goldmatrix.core.cell import Changes, changes, changes_between
 from goldmatrix.core.errors import UnavailableError, UsageError, suggest
@@ -21,7 +23,7 @@ from goldmatrix.core.sentences import some
 from goldmatrix.diagnose.options import ExplainOptions
 from goldmatrix.judge import Evidence, Judge, envelope_of, verdict
 from goldmatrix.portable.protocol import SCRIPT_FILE, Order, Outcome, Ready, Trace
-from goldmatrix.portable.tensors import Tensor, path_in
+from goldmatrix.portable.tensors import Tensor, Tensors, path_in
 from goldmatrix.project.options import options_of_rerun
 from goldmatrix.project.project import Project
 from goldmatrix.project.selection import select
@@ -39,6 +41,12 @@ _INTEREST = (
     *("inconclusive", "close", "new", "identical", "skipped"),
 )
 
+_STAGES = {
+    "trace": "Running the case again, and checking each step against float64",
+    "reference": "Computing today's reference",
+    "float64": "Running the case in float64",
+}
+
 
 @dataclass
 class Explanation:
@@ -52,6 +60,12 @@ class Explanation:
     trace: Trace | None = None
     script: Path | None = None
     float64_moved: bool = False  # today's float64 result is not the stored reference
+    formula_differs: bool = False  # even in float64, the case doesn't give what its reference= gives
+
+    @property
+    def is_wrong_in_float64(self) -> bool:
+        """If so, lost precision is not the cause."""
+        return self.float64_moved or self.formula_differs
 
     @property
     def failed(self) -> bool:
@@ -147,9 +161,9 @@ class _Rerun:
 
     def carry_out(self, produced: Produced, evidence: Evidence) -> None:
         explanation, loader = self._explanation, self._loader
-        outcome = self._order(
-            Order(self._case.id, self._seconds, "trace", [loader.arithmetic], failed=explanation.failed)
-        )
+        limits, is_vague = self._project.policy.limits, self._case.verdict == "inconclusive"
+        order = Order(self._case.id, self._seconds, "trace", [loader.arithmetic], failed=explanation.failed)
+        outcome = self._order(replace(order, is_vague=is_vague, sigmas=(limits.element, limits.rms)))
         if outcome.inputs != produced.inputs:
             raise UnavailableError("the case now draws other inputs than in the run. Run it again")
         judge = Judge(
@@ -160,10 +174,20 @@ class _Rerun:
         explanation.trace = outcome.trace
         if (self._folder / SCRIPT_FILE).exists():
             explanation.script = self._folder / SCRIPT_FILE
-        if evidence.stored and explanation.failed and not (explanation.trace and explanation.trace.wrong):
-            today = self._load(self._order(Order(self._case.id, self._seconds, "reference")))
-            drift = judge.compare(today, evidence.stored.tensors, "reference")
-            explanation.float64_moved = any(comparison.fault for comparison in drift)
+        if not explanation.failed or (outcome.trace and outcome.trace.wrong):
+            return
+
+        def in_float64(task: Literal["reference", "float64"]) -> Tensors:
+            return self._load(self._order(Order(self._case.id, self._seconds, task)))
+
+        def differs(found: Tensors, expected: Tensors) -> bool:
+            return any(comparison.fault for comparison in judge.compare(found, expected, "reference"))
+
+        if evidence.stored or produced.has_formula:
+            today = in_float64("reference")
+            explanation.float64_moved = bool(evidence.stored and differs(today, evidence.stored.tensors))
+            with contextlib.suppress(UnavailableError):  # a custom kernel may have no float64 form
+                explanation.formula_differs = produced.has_formula and differs(in_float64("float64"), today)
 
     def _order(self, order: Order) -> Outcome:
         def check(ready: Ready) -> None:
@@ -176,7 +200,8 @@ class _Rerun:
                 self._explanation.changes["the run, in the rerun below"] = moved
 
         outcomes: list[Outcome] = []
-        if order.task == "reference":
+        Progress().say(_STAGES[order.task])
+        if order.task != "trace":
             share_out([order], self._workers.on_cpu(order.task, [0]), outcomes.append, check)
         else:
             with self._workers.in_cell(order.task, self._workers.most_gpus) as worker:

@@ -6,7 +6,8 @@ import numpy as np
 
 from goldmatrix.core.results import HISTOGRAM_EDGES, Comparison, Difference
 from goldmatrix.judge.compare import chunk_at
-from goldmatrix.judge.tolerance import CHUNK, Rms, Tolerance, rms_of
+from goldmatrix.judge.tolerance import CHUNK, Fixed, Rms, Tolerance, rms_of
+from goldmatrix.portable.limits import SQUARABLE
 from goldmatrix.portable.tensors import FLOATS, Array, Tensor
 
 # A scale or an offset must account for this share of the squared error.
@@ -26,9 +27,13 @@ class _Picture:
         self.histogram = np.zeros(len(HISTOGRAM_EDGES) + 1, np.int64)
 
     def add(self, start: int, margins: Array) -> None:
-        self.histogram += np.bincount(
-            np.searchsorted(HISTOGRAM_EDGES, margins), minlength=len(self.histogram)
-        )
+        # Counting above each edge in turn is far quicker than a search, since few edges are ever reached.
+        left = len(margins)
+        for index, edge in enumerate([*HISTOGRAM_EDGES, math.inf]):
+            above = int(np.count_nonzero(margins > edge))
+            self.histogram[index] += left - above
+            if not (left := above):
+                break
         places = np.divmod(start + np.flatnonzero(margins > 1), self._sides[1])
         row, column = (
             p * blocks // side for p, blocks, side in zip(places, self._blocks, self._sides, strict=True)
@@ -46,26 +51,52 @@ class _Picture:
         return ["".join(map(str, row)) for row in ninths]
 
 
+def _sums(errors: Array, wanted: Array) -> Array:
+    return np.array([len(errors), errors.sum(), errors @ wanted, wanted @ wanted, errors @ errors], float)
+
+
+def _ordinary_chunk(
+    start: int, actual: Tensor, expected: Tensor, tolerance: Tolerance, unit: float
+) -> tuple[Array, Array] | None:
+    """A large output's sums and margins, computed quickly in its own dtype. None for extreme values."""
+    are_floats = {actual.dtype, expected.dtype} <= FLOATS.keys()
+    if not (actual.data.size > CHUNK and are_floats and 1e-6 < unit < SQUARABLE[1]):
+        return None
+    wanted = expected.narrow(start, start + CHUNK)
+    with np.errstate(all="ignore"):
+        errors = actual.narrow(start, start + CHUNK) - wanted
+        size = np.abs(wanted, dtype=errors.dtype)
+        sums, limits = _sums(errors, wanted), tolerance.limits(size, start)
+        if not (np.isfinite(sums).all() and size.max() <= unit * 2.0**20 and limits.min() >= SQUARABLE[0]):
+            return None
+        margins = np.abs(np.divide(errors, limits, out=errors), out=errors)
+    return sums / [1, unit, unit**2, unit**2, unit**2], margins
+
+
 def difference(actual: Tensor, expected: Tensor, comparison: Comparison, tolerance: Tolerance) -> Difference:
     """For tensors of one shape."""
-    unit = rms_of(expected, actual.dtype) or 1.0
+    unit = (tolerance.scale if isinstance(tolerance, Fixed) else 0) or rms_of(expected, actual.dtype) or 1.0
     sums, inliers = np.zeros(5), Rms()
     first, last = np.array(actual.data.shape), np.full(actual.data.ndim, -1)
     masked_error, misplaced, picture = 0.0, 0, _Picture(actual.data.shape)
     for start in range(0, actual.data.size, CHUNK):
-        _, found, wanted, _, _, margins = chunk_at(start, actual, expected, tolerance)
-        with np.errstate(all="ignore"):
-            finite = np.isfinite(found) & np.isfinite(wanted)
-            ordinary = finite & (np.abs(wanted) <= unit * 2.0**20)  # not a mask's -1e9
-            w = wanted[ordinary] / unit
-            e = found[ordinary] / unit - w
-            if (masked := finite & ~ordinary & (margins > 1)).any():
-                masked_error = max(masked_error, float(np.abs(found[masked] / wanted[masked] - 1).max()))
-            sums += np.array([len(e), e.sum(), e @ w, w @ w, e @ e])
+        if ordinary := _ordinary_chunk(start, actual, expected, tolerance, unit):
+            own_sums, margins = ordinary
+            sums += own_sums
+        else:
+            _, found, wanted, _, _, margins = chunk_at(start, actual, expected, tolerance)
+            with np.errstate(all="ignore"):
+                finite = np.isfinite(found) & np.isfinite(wanted)
+                unmasked = finite & (np.abs(wanted) <= unit * 2.0**20)  # not a mask's -1e9
+                w = wanted[unmasked] / unit
+                sums += _sums(found[unmasked] / unit - w, w)
+                if (masked := finite & ~unmasked & (margins > 1)).any():
+                    masked_error = max(masked_error, float(np.abs(found[masked] / wanted[masked] - 1).max()))
+            misplaced += int(((margins > 1) & ~finite).sum())
         past = margins > 1
         picture.add(start, margins)
-        inliers.add(margins[~past])
-        misplaced += int((past & ~finite).sum())
+        within = margins[~past] if past.any() else margins
+        inliers.add_ordinary(len(within), float(within @ within))
         if past.any() and actual.data.ndim:
             places = np.array(np.unravel_index(start + np.flatnonzero(past), actual.data.shape))
             first, last = np.minimum(first, places.min(1)), np.maximum(last, places.max(1))

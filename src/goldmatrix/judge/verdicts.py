@@ -258,6 +258,8 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
     if failed and evidence.replay and last.judge.shifts and evidence.replay.refused:
         decisions = sentences.counted(evidence.replay.refused, "decision")
         notes.append(f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like.")
+    if run.absent:
+        notes.append(f"These outputs are None, so they were not compared: {sentences.some(run.absent)}.")
     if run.second_look_fault:
         notes.append(
             "Rounding can flip its decisions at a ReLU, a max-pool or their like, "

@@ -32,11 +32,10 @@ from goldmatrix.run.references import References
 from goldmatrix.store import Locks
 from goldmatrix.worker.cases.collection import Case, load_suite
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
-from goldmatrix.worker.cases.outputs import capture
+from goldmatrix.worker.cases.outputs import capture, flatten, none_among
 from goldmatrix.worker.devices import KINDS
 from goldmatrix.worker.devices.fingerprint import fingerprint
 from goldmatrix.worker.devices.switches import precision_in_force
-from goldmatrix.worker.tree import leaves
 
 Arrays = dict[str, Array]
 
@@ -128,8 +127,9 @@ class Checker:
         except DefinitionError as error:
             return Checked("error", True, [str(error)], case_id)
         digest = save(self._tensors, outputs)
-        outcome = Outcome(case_id, "ok", 0.0, digest=digest, blank=blanks)
-        devices = [torch.device(device)] if device else [t.device for t in leaves(tensors, torch.Tensor)]
+        outcome = Outcome(case_id, "ok", 0.0, digest=digest, blank=blanks, absent=none_among(tensors))
+        given = [value for _, value in flatten(tensors) if isinstance(value, torch.Tensor)]
+        devices = [torch.device(device)] if device else [tensor.device for tensor in given]
         kinds = [found.type for found in devices if found.type != "cpu"] or ["cpu"]
         if unknown := [kind for kind in kinds if kind not in KINDS]:
             message = f"goldmatrix has no goldens for {unknown[0]}, only for CPUs and GPUs"

@@ -30,7 +30,7 @@ class Golden:
     ) -> None:
         """Fail the test unless ``tensors`` agree with their golden for this architecture and precision.
 
-        ``tensors`` is a tensor, an array or a number, or dicts, lists and tuples of them.
+        ``tensors`` is a tensor, an array or a number, or dicts, lists, tuples and dataclasses of them.
         ``name`` tells a test's checks apart; without it, their order does.
         ``dtype`` and ``device`` say where they were computed, if they have been cast or moved since.
         ``allow`` says that a tensor is meant to be "empty", or to be "nonfinite" in every element.

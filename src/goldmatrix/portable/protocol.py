@@ -43,6 +43,7 @@ class Order:
 
     - run: run the case.
     - reference: compute its reference, and an envelope for each of ``arithmetics``.
+    - float64: run the case itself in float64, even if it has a formula for its reference.
     - record: run the case, and save the decisions that it makes at its branch points.
     - replay: run it in float64 with those decisions.
     - trace: run the case, and repeat each of its steps in float64.
@@ -50,11 +51,14 @@ class Order:
 
     case: str
     seconds: float
-    task: Literal["run", "reference", "record", "replay", "trace"] = "run"
+    task: Literal["run", "reference", "float64", "record", "replay", "trace"] = "run"
     arithmetics: Sequence[Arithmetic] = ()
     decisions: str = ""  # for a replay: their digest
     reach: Sequence[float] = ()  # for a replay: as in Envelope
-    failed: bool = False  # for a trace: it must then check whole modules too, if no operator is wrong
+    # These are for a trace.
+    failed: bool = False  # it must then check whole modules too, if no operator is wrong
+    is_vague: bool = False  # it must then write a script for the least precise step, if none is wrong
+    sigmas: Sequence[float] = ()  # the limits of tolerances.yaml: for an element, and for the RMS
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Order:
@@ -127,6 +131,7 @@ class Outcome:
     decisions: str = ""
     trace: Trace | None = None
     blank: Sequence[str] = ()  # the outputs that hold no finite value, though the case doesn't allow that
+    absent: Sequence[str] = ()  # the outputs that are None
     ways: Sequence[Sequence[str]] = ()  # the names that each call of t.alike got
     left_gpu_idle: bool = False
     is_rerun: bool = False  # the reference ran in the case's own dtypes, so on the kernels under test

@@ -116,6 +116,13 @@ def digest(tensors: Tensors) -> str:
     return sha.hexdigest()[:32]
 
 
+def are_identical(first: Tensor, second: Tensor) -> bool:
+    """Whether they have the same dtype, shape and bits. It stops at the first difference."""
+    if (first.dtype, first.data.shape) != (second.dtype, second.data.shape):
+        return False
+    return all(a.tobytes() == b.tobytes() for a, b in zip(first.pieces(), second.pieces()))
+
+
 def write(file: BinaryIO, tensors: Tensors, metadata: Mapping[str, str] | None = None) -> None:
     # Widest first keeps every tensor aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].data.itemsize, name))

@@ -35,7 +35,7 @@ def _sections(found: Explanation) -> Iterator[tuple[str, Iterable[str]]]:
         return
     yield f"The first {trace.level} that goes wrong", _culprit(found, trace)
     lost_bits = any(c.difference and c.difference.kind == "precision" for c in found.differences)
-    if not trace.wrong or (lost_bits and trace.level == "operator"):
+    if (lost_bits and trace.level == "operator") if trace.wrong else not found.is_wrong_in_float64:
         yield "The layers that lose the most precision", map(_loss, trace.lossiest)
     if found.script:
         lines = [shlex.join(["python", short_path(found.script)])]
@@ -62,7 +62,10 @@ def _kinds(found: Explanation) -> Iterator[str]:
         yield "A rerun gives other bits, within rounding of the run's."
     ordered = sorted(found.differences, key=lambda c: (not c.fault, not c.inconclusive, -c.severity))
     for c in ordered[:MOST_OUTPUTS]:
-        yield f"{c.output}: {kind_sentence(c) or 'other outputs, shapes or dtypes'}"
+        kind = kind_sentence(c) or "other outputs, shapes or dtypes"
+        if c.difference and c.difference.kind == "precision" and found.is_wrong_in_float64:
+            kind = f"a small error throughout: {c.difference.relative:.2g} of the output"
+        yield f"{c.output}: {kind}"
     if len(ordered) > MOST_OUTPUTS:
         yield f"and {counted(len(ordered) - MOST_OUTPUTS, 'more output')}"
     if not (found.differences or found.other_inputs):
@@ -83,6 +86,11 @@ def _culprit(found: Explanation, trace: Trace) -> Iterator[str]:
         yield (
             "Today's float64 result also differs from the stored reference. "
             "So code or weights have changed, or the fault is in float64 too."
+        )
+    if found.formula_differs:
+        yield (
+            "The function differs from reference= in float64 too, so precision is not the cause. "
+            "One of the two formulas is wrong."
         )
     if trace.unchecked:
         yield f"Not checked, since float64 gives no single right answer for them: {some(trace.unchecked, 5)}."

@@ -94,6 +94,7 @@ class CellRun:
                     has_formula=info.has_formula,
                     invariants=outcome.invariants,
                     blank=list(outcome.blank),
+                    absent=list(outcome.absent),
                     ways=list(map(list, outcome.ways)),
                 )
             self._outcomes[info.id] = outcome

@@ -72,8 +72,9 @@ class Executor:
     def _compute(self, order: Order, case: Case) -> Run:
         if order.task in ("run", "trace"):
             return self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext())
-        if order.task == "reference":
-            return Reference(self._evaluator, case).compute(order.arithmetics)
+        if order.task in ("reference", "float64"):
+            reference = Reference(self._evaluator, case, ignore_formula=order.task == "float64")
+            return reference.compute(order.arithmetics)
         if order.task == "record":
             branches = Branches()
             run = self._evaluator.evaluate(case, case.definition.function, RecordingMode(branches))

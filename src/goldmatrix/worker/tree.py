@@ -9,7 +9,7 @@ Leaf = TypeVar("Leaf")
 
 
 def named_leaves(tree: object, name: str = "") -> Iterator[tuple[str, object]]:
-    """Each leaf with its path, such as ``grads.0``. Locks store these names: never change them."""
+    """Each leaf with its path, such as ``grads.0``. Outputs get these names."""
     if isinstance(tree, (list, tuple, Mapping)):
         for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from named_leaves(item, f"{name}.{key}" if name else str(key))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import Iterator
+from itertools import zip_longest
+from typing import Any, Iterator
 
 import numpy as np
 import torch
@@ -19,16 +21,45 @@ def capture(returned: object) -> dict[str, Tensor]:
     for name, value in flatten(returned):
         if name in outputs or name == "__metadata__":
             raise DefinitionError(f"the output name {name!r} is taken: rename one output")
-        outputs[name] = _tensor(name, value)
+        if value is not None:
+            outputs[name] = _tensor(name, value)
     if not outputs:
-        raise DefinitionError("the case returned nothing: return a tensor, or a dict, list or tuple of them")
+        raise DefinitionError(
+            "the case returned nothing but None: return a tensor, or a dict, list or tuple of them. "
+            "If it returns a gradient, check that backward() reaches it"
+        )
     return outputs
 
 
-def flatten(returned: object) -> Iterator[tuple[str, object]]:
-    for name, value in named_leaves(returned):
-        if name or value is not None:
+def flatten(returned: object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each output with its name. Locks store these names: never change them."""
+    for name, value in named_leaves(returned, prefix):
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            yield from flatten({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, name)
+        elif any(c.__name__ == "Cache" and "transformers" in c.__module__ for c in type(value).__mro__):
+            yield from (output for output in flatten(_cache_layers(value), name) if output[1] is not None)
+        else:
             yield without_logins(encodable(name)) or "output", value
+
+
+def none_among(returned: object) -> list[str]:
+    return [name for name, value in flatten(returned) if value is None]
+
+
+def _cache_layers(cache: Any) -> list[list[object]]:
+    """A KV cache of transformers, as the nested tuples that its older releases return.
+
+    So the outputs keep their names across releases: 3.0 is the keys of layer 3, and 3.1 its values.
+    """
+    if hasattr(cache, "cross_attention_cache"):
+        own, cross = _cache_layers(cache.self_attention_cache), _cache_layers(cache.cross_attention_cache)
+        return [
+            [*first[:2], *second[:2]] for first, second in zip_longest(own, cross, fillvalue=[None, None])
+        ]
+    if hasattr(cache, "layers"):  # from release 4.54 on
+        parts = ("keys", "values", "conv_states", "recurrent_states")
+        return [[getattr(layer, part, None) for part in parts] for layer in cache.layers]
+    return [list(pair) for pair in zip(cache.key_cache, cache.value_cache)]
 
 
 def _tensor(name: str, value: object) -> Tensor:
@@ -47,8 +78,7 @@ def _tensor(name: str, value: object) -> Tensor:
             value = value.float()
         value = value.numpy()
     if not isinstance(value, (np.ndarray, np.generic, int, float)):
-        hint = " Did backward() reach it?" if value is None else ""
-        raise DefinitionError(f"the output {name!r} is {type(value).__name__}, not a tensor.{hint}")
+        raise DefinitionError(f"the output {name!r} is {type(value).__name__}, not a tensor. Leave it out")
     array = np.asarray(value)
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], axis=-1)

@@ -37,9 +37,10 @@ class DispatchModeError(Exception):
 
 
 class Reference:
-    def __init__(self, evaluator: Evaluator, case: Case) -> None:
-        assert case.definition.reference is not None
-        self._evaluator, self._case, self._function = evaluator, case, case.definition.reference
+    def __init__(self, evaluator: Evaluator, case: Case, *, ignore_formula: bool = False) -> None:
+        function = case.definition.function if ignore_formula else case.definition.reference
+        assert function is not None
+        self._evaluator, self._case, self._function = evaluator, case, function
         self._as_written: AsWritten | None = None  # None unless the runs are widened
         self._shares_kernels = False  # part of the reference runs the same kernels as the case
         self._noise = Stream(0)

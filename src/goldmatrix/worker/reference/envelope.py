@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ _HEAVY_VALUES, _HEAVY_RUNS = 1 << 23, 6
 _AMPLIFIED_RUNS, _AMPLIFIED_GAIN = 16, 10.0
 # An integer's limit (ten sigmas) is this many times the step that the element was seen to make.
 _STEPS = 1.5
+_ENOUGH_ELEMENTS = 256
 
 
 def envelopes(
@@ -41,6 +43,12 @@ def envelopes(
             measured.append((free.consulted, envelope))
         found[arithmetic.key] = envelope
     return found
+
+
+def least_sigmas(evaluate: Evaluate, dtype: str, arithmetic: Arithmetic) -> dict[str, float]:
+    """For each output, a sigma below every one that its envelope would have. It takes one noisy run."""
+    spreads = NoisyRuns(evaluate, dtype, Branches(is_measured=True)).sample(arithmetic)
+    return {name: spread.least_sigma() for name, spread in spreads.items()}
 
 
 def _envelope(free: NoisyRuns, arithmetic: Arithmetic) -> Envelope:
@@ -84,10 +92,16 @@ class NoisyRuns:
         self._noiseless = Noise(dtype, Arithmetic(), seed=0, gain=0, branches=branches)
         self.baseline = evaluate(self._noiseless.applied())  # the same operators, without noise
 
+    def sample(self, arithmetic: Arithmetic) -> dict[str, _Spread]:
+        """The float outputs' spreads after a single run."""
+        spreads = {name: spread for name, spread in self._empty_spreads().items() if spread.is_float}
+        (outputs,) = self._runs(arithmetic, 1, 1.0)
+        for name, spread in spreads.items():
+            spread.add(outputs.get(name))
+        return spreads
+
     def measure(self, arithmetic: Arithmetic) -> dict[str, _Spread]:
-        self.consulted = {}
-        plain = self._noiseless
-        spreads = {n: _Spread(y, self.dtype, plain.is_componentwise) for n, y in self.baseline.items()}
+        self.consulted, plain, spreads = {}, self._noiseless, self._empty_spreads()
         if not (plain.values_read or self.in_lockstep):  # a case that only moves values needs no run
             return spreads
         integers = {name: spread for name, spread in spreads.items() if not spread.is_float}
@@ -101,6 +115,9 @@ class NoisyRuns:
                 for name, spread in spreads.items():
                     spread.add(outputs.get(name))
         return spreads
+
+    def _empty_spreads(self) -> dict[str, _Spread]:
+        return {n: _Spread(y, self.dtype, self._noiseless.is_componentwise) for n, y in self.baseline.items()}
 
     def _runs(self, arithmetic: Arithmetic, count: int, gain: float) -> Iterator[Tensors]:
         for seed in range(count):
@@ -170,6 +187,13 @@ class _Spread:
         dtype = "float32" if fits else "float64"
         return Spread(Tensor.from_values(sigma.reshape(self._shape), dtype), freedom)
 
+    def least_sigma(self) -> float:
+        """No sigma lies below the floor in ``_sigma``, and many elements show that floor after one run."""
+        variance = self._squares[self._in_range & np.isfinite(self._squares)] / max(1, len(self._energies))
+        if self._is_componentwise or len(variance) < _ENOUGH_ELEMENTS or not variance.any():
+            return 0.0
+        return math.sqrt(min(_quiet_mean(variance)[0], float(np.median(variance)))) * self._unit / 2
+
     def _of_integer(self) -> tuple[Array, float]:
         """An element that no run moved must be exact. One at a tie flips often, but never far."""
         moved, sigma = self.moved, np.zeros(len(self._values))
@@ -188,9 +212,8 @@ class _Spread:
         # Few runs can underestimate an element's noise, so it gets at least the mean over its output.
         floor: Any = 0.0
         if settled.any():
-            # Elements with far more noise, such as a mask's -1e9, don't raise the floor of the others.
-            ceiling = np.quantile(settled[settled > 0], 0.1) * 4.0**10
-            floor = np.where(variance > ceiling, settled.mean(), settled[settled <= ceiling].mean())
+            quiet, ceiling = _quiet_mean(settled)
+            floor = np.where(variance > ceiling, settled.mean(), quiet)
         if self._is_componentwise and len(self._energies) >= _RUNS:
             # Each element's noise is well known here. The floor would hide a wrong exp(-20) beside exp(20).
             floor = np.where(self._always_moved, np.minimum(floor, 2 * variance), floor)
@@ -203,3 +226,9 @@ class _Spread:
         most = max(1, self._values.size)
         varies = np.var(energies / energies.mean()) if energies.any() else 0.0
         return float(min(most, max(1, 2 / varies)) if varies else most)
+
+
+def _quiet_mean(variances: Array) -> tuple[float, float]:
+    """The mean without the elements that have far more noise, as a mask's -1e9 has, and where those begin."""
+    ceiling = float(np.quantile(variances[variances > 0], 0.1)) * 4.0**10
+    return float(variances[variances <= ceiling].mean()), ceiling

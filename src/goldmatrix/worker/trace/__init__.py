@@ -18,7 +18,7 @@ if HAS_DISPATCH_MODES:
 
 
 def trace(evaluator: Evaluator, case: Case, order: Order, script: Path) -> Trace:
-    """Also writes ``script``, which reproduces the first wrong step, or else the least accurate one."""
+    """Also writes ``script``, which reproduces the first wrong step, or the least precise of a vague case."""
 
     def run(checker: StepChecker, mode: ContextManager[Any]) -> None:
         def function(t: Context, **params: Any) -> Any:
@@ -29,8 +29,8 @@ def trace(evaluator: Evaluator, case: Case, order: Order, script: Path) -> Trace
 
     # Modes, autocast and autograd's state are thread-local, so another thread is free of the case's.
     with ThreadPoolExecutor(1) as thread:
-        operators = StepChecker("operator", case.dtype, order.arithmetics[0], thread)
-        modules = StepChecker("module", case.dtype, order.arithmetics[0], thread)
+        operators = StepChecker("operator", case.dtype, order, thread)
+        modules = StepChecker("module", case.dtype, order, thread)
         if HAS_DISPATCH_MODES:
             with operators.places.followed():
                 run(operators, CheckingOperators(operators))

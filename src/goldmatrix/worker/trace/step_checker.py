@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import traceback
 from concurrent.futures import Executor
@@ -12,10 +13,9 @@ from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 import numpy as np
 import torch
 
-from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.envelope import Envelope
-from goldmatrix.portable.limits import ELEMENT_SIGMAS, absolute_errors, derived_limits, rms_share
-from goldmatrix.portable.protocol import Step, Trace
+from goldmatrix.portable.limits import absolute_errors, derived_limits, rms_share
+from goldmatrix.portable.protocol import Order, Step, Trace
 from goldmatrix.portable.tensors import FLOATS, Array, Tensors
 from goldmatrix.worker.cases.context import Jitter
 from goldmatrix.worker.cases.outputs import capture
@@ -26,7 +26,7 @@ from goldmatrix.worker.trace.places import Place, Places
 from goldmatrix.worker.trace.script import Script, fails
 
 if HAS_DISPATCH_MODES:
-    from goldmatrix.worker.reference.envelope import envelopes
+    from goldmatrix.worker.reference.envelope import envelopes, least_sigmas
 
 _MOST_STEPS = 5
 
@@ -54,10 +54,11 @@ class _Finding(NamedTuple):
 
 
 class StepChecker:
-    def __init__(self, level: str, dtype: str, arithmetic: Arithmetic, thread: Executor) -> None:
+    def __init__(self, level: str, dtype: str, order: Order, thread: Executor) -> None:
         self.places = Places()
         self.wrong: list[tuple[Step, Place]] = []
-        self._level, self.dtype, self._arithmetic, self._thread = level, dtype, arithmetic, thread
+        self._level, self.dtype, self._order, self._thread = level, dtype, order, thread
+        self._arithmetic = order.arithmetics[0]
         self._steps: list[tuple[Step, Place]] = []
         self._unchecked: dict[str, None] = {}
         self._script: tuple[Script, _Finding] | None = None
@@ -78,7 +79,7 @@ class StepChecker:
         error, margin = found[:2] if found else (0.0, 0.0)
         step = Step(call.name, "", call.place.source, call.place.backward, error, margin)
         self._steps.append((step, call.place))
-        matters_most = not self.wrong and (margin > 1 or error > self._largest)
+        matters_most = not self.wrong and (margin > 1 or (self._order.is_vague and error > self._largest))
         if margin > 1:
             self.wrong.append(self._steps[-1])
         if found and matters_most:
@@ -95,7 +96,16 @@ class StepChecker:
         named = [dtype for dtype in (*dtypes, call.dtype) if dtype in FLOATS]
         dtype = min(named, key=FLOATS.__getitem__)
         actual, expected = capture(list(call.outputs)), evaluate(contextlib.nullcontext())
-        envelope = Envelope()
+        least = functools.lru_cache(None)(lambda: least_sigmas(evaluate, dtype, self._arithmetic))
+        envelope = functools.lru_cache(None)(lambda: self._envelope(evaluate, expected, dtype))
+
+        def ever_wider_limits(name: str, size: Array) -> Iterator[tuple[Array, float]]:
+            """Most steps pass limits that are narrower than an envelope's, and far cheaper to find."""
+            if expected[name].dtype in FLOATS and HAS_DISPATCH_MODES and not self._order.is_vague:
+                yield self._derived(np.zeros(1), math.inf, size, dtype)
+                yield self._derived(np.array([least().get(name, 0.0)]), math.inf, size, dtype)
+            yield self._limits(envelope(), name, size, dtype)
+
         for name, tensor in actual.items():
             if int(name) not in call.defined:
                 continue
@@ -107,14 +117,13 @@ class StepChecker:
             errors = _errors(found, wanted, tensor.dtype)
             if not errors.any():
                 continue
-            envelope = envelope or self._envelope(evaluate, expected, dtype)
             size = np.abs(np.nan_to_num(wanted.astype(np.float64), posinf=0, neginf=0))
-            limits, share = self._limits(envelope, name, size, dtype)
+            for limits, share in ever_wider_limits(name, size):
+                if (margin := _margin(errors, limits, share)) <= 1:
+                    break
             with np.errstate(all="ignore"):
-                margins = np.where(np.isinf(limits) | (errors == 0), 0, errors / limits)
-                margin = max(margins.max(), math.sqrt(np.square(margins).mean()) / share)
                 error = np.linalg.norm(errors) / max(np.linalg.norm(size), np.linalg.norm(limits[size == 0]))
-            yield _Finding(float(error), float(margin), int(name), wanted, limits, share)
+            yield _Finding(float(error), margin, int(name), wanted, limits, share)
 
     def _envelope(self, evaluate: Callable[..., Tensors], baseline: Tensors, dtype: str) -> Envelope:
         if HAS_DISPATCH_MODES:
@@ -141,7 +150,12 @@ class StepChecker:
             freedom = 1
         else:
             return np.zeros(size.shape), 1.0
-        return derived_limits(sigma, size, dtype, ELEMENT_SIGMAS, rms_share(freedom)), rms_share(freedom)
+        return self._derived(sigma, freedom, size, dtype)
+
+    def _derived(self, sigma: Array, freedom: float, size: Array, dtype: str) -> tuple[Array, float]:
+        element, rms = self._order.sigmas
+        share = rms_share(freedom, rms / element)
+        return derived_limits(sigma, size, dtype, element, share), share
 
     def conclude(self, script: Path, device: str) -> Trace:
         names = self.places.names()
@@ -163,6 +177,12 @@ class StepChecker:
 
     def _is_container(self, place: Place) -> bool:
         return self._level == "module" and place.module is not None and bool(list(place.module.children()))
+
+
+def _margin(errors: Array, limits: Array, share: float) -> float:
+    with np.errstate(all="ignore"):
+        margins = np.where(np.isinf(limits) | (errors == 0), 0, errors / limits)
+        return float(max(margins.max(), math.sqrt(np.square(margins).mean()) / share))
 
 
 def _errors(found: Array, wanted: Array, dtype: str) -> Array:
