@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from goldmatrix.worker.cases.context import Context
 
 __all__ = ["Context", "__version__", "case", "skip"]
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 
 def __getattr__(name: str) -> object:

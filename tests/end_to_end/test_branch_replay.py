@@ -1,5 +1,7 @@
 """Outputs that jump where rounding flips a ReLU, a max-pool or a top-k."""
 
+import shutil
+
 DEEP = """
 from torch import nn
 
@@ -27,7 +29,7 @@ def rare(t):
 
 def test_a_deep_relu_network_gets_a_tight_limit_that_still_knows_its_reference(workspace):
     workspace.suite(DEEP)
-    (case,) = workspace("update-golden").expect(0, "1 added", "explains 1 case").cases.values()
+    (case,) = workspace("update-golden").expect(0, "1 added", "checking 1 case for").cases.values()
     assert (case["verdict"], case["margin"] < 0.6, case["sensitivity"] < 0.05) == ("new", True, True)
     assert list(workspace("run", PLANTED="1.008").expect(0).verdicts.values()) == ["close"]
     # The limit that includes the jumps would pass this. And so would a replay that set the reference aside.
@@ -36,6 +38,8 @@ def test_a_deep_relu_network_gets_a_tight_limit_that_still_knows_its_reference(w
     workspace("compare", first, second).expect(0, "1 close")
     for honest in (first, second):
         workspace("compare", honest, third).expect(1, "a scale: the values are 1.0")
+    shutil.rmtree(first / "tensors")  # the same bits need neither the outputs nor the replay
+    workspace("compare", first, first).expect(0, "the same bits")
     (case,) = done.cases.values()
     assert [c["against"] for c in case["comparisons"] if c["fault"]] == ["reference"]
 

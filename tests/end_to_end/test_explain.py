@@ -60,8 +60,10 @@ def test_a_real_fault_in_a_backward_pass_gets_a_script_that_needs_only_torch(wor
 def test_what_no_step_explains_is_told_apart(workspace):
     workspace.suite(PRODUCT)
     workspace("update-golden").expect(0)
-    done = explained(workspace, PLANTED="1.01").expect(0, "a scale: the values are 1.01 times", "None, of ")
-    done.expect(0, "float64 result also differs from the stored")
+    done = explained(workspace, PLANTED="1.01").expect(
+        0, "a scale: the values are 1.01 times", "None. It checked "
+    )
+    done.expect(0, "float64 result now differs from its stored")
     assert "reproduce.py" not in done.text
     workspace("explain", "runs/latest", "product", PLANTED="1.02").expect(0, "not repeatable")
 
@@ -128,7 +130,7 @@ def test_no_healthy_step_is_blamed(workspace):
             values = torch.linalg.eigh(x + x.mT)[0] + torch.linalg.svd(x)[1]
             return values + (x / 0).nan_to_num().sign()[:, 0] + (t.dtype == torch.float32)
     """)
-    done = explained(workspace).expect(0, "goes wrong\n  None, of")
+    done = explained(workspace).expect(0, "goes wrong\n  None.")
     assert "Not checked" not in done.text
 
 

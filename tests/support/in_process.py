@@ -67,7 +67,9 @@ class RecordedCase:
         )
         if with_replay and (reach := replay_reach(evidence, verdict(evidence))):
             replay = self._execute("replay", decisions=self._execute("record").decisions, reach=reach)
-            evidence = dataclasses.replace(evidence, replay=Replay.from_tensors(self._load(replay.digest)))
+            evidence = dataclasses.replace(
+                evidence, load_replay=lambda: Replay.from_tensors(self._load(replay.digest))
+            )
         return verdict(evidence)
 
     def comparisons(self, scaled_by=1):

@@ -60,9 +60,13 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
 ) -> None:
     """Run PyTorch cases across GPUs and stacks, and tell rounding from bugs.
+
+    Start with 'goldmatrix init', or test an installed PyTorch with 'goldmatrix validate'.
 
     Exit codes: 0 passed, 1 a case failed, 2 wrong arguments or files, 3 something could not be run or judged.
     """
@@ -70,7 +74,7 @@ def _root(
 
 @command(app, "run", MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, GATES, JOBS, PARTS)
 def run(options: RunOptions) -> None:
-    """Run or submit the selected cells, and judge them."""
+    """Run the selected cells, and check their outputs."""
     from goldmatrix.run.resume import resumed
 
     _run(resumed(options, "run"))
@@ -78,7 +82,7 @@ def run(options: RunOptions) -> None:
 
 @command(app, "validate", MODE, INSTALLED, PREFIX, CASES, PASSING, OUT, PLACES, GATES)
 def validate(options: RunOptions) -> None:
-    """Judge an installed PyTorch. Needs no matrix.yaml."""
+    """Test an installed PyTorch. Needs no matrix.yaml."""
     if not (options.python or options.module):
         options = dataclasses.replace(options, python=["python" if shutil.which("python") else "python3"])
     _run(options, stacks=True)
@@ -147,7 +151,7 @@ def pipeline(options: PipelineOptions) -> None:
 
 @command(app, "update-golden", MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, RECORDING, JOBS)
 def update_golden(options: UpdateOptions) -> None:
-    """Record goldens, and accept this stack's bits."""
+    """Run the selected cells, and record their outputs."""
     from goldmatrix.core.console import show
     from goldmatrix.diagnose.doctor import withheld_note
     from goldmatrix.goldens.update import update
@@ -170,7 +174,7 @@ def update_golden(options: UpdateOptions) -> None:
 
 @command(app, "explain", ONE_CASE, RUNTIME, PASSING, PLACES)
 def explain_(options: ExplainOptions) -> None:
-    """Say why a case of a run differs, and which operator goes wrong first."""
+    """Find the operator behind a failed case."""
     from goldmatrix.diagnose.explain import explain
     from goldmatrix.report.explanation import show_explanation
 
@@ -183,7 +187,10 @@ def explain_(options: ExplainOptions) -> None:
 
 @command(app, "compare", TWO_SIDES, PLACES)
 def compare(options: CompareOptions) -> None:
-    """Compare two runs, or two tensor files: .safetensors, .npy or .npz."""
+    """Compare two runs, or two tensor files.
+
+    The files may be .safetensors, .npy or .npz.
+    """
     from goldmatrix.diagnose.compare_files import are_tensor_files, compare_files
     from goldmatrix.diagnose.compare_runs import compare_runs
     from goldmatrix.report.comparison import show_pairs, show_run_pairs
@@ -236,7 +243,10 @@ def schema() -> None:
 
 @app.command("easybuild-hook")
 def easybuild_hook() -> None:
-    """Print a file for eb --hooks, which refuses a PyTorch that gives wrong numbers."""
+    """Print a file for eb --hooks.
+
+    With it, EasyBuild refuses a PyTorch that gives wrong numbers.
+    """
     from goldmatrix.core.files import shipped
 
     sys.stdout.write((shipped("integrations") / "easybuild_hook.py").read_text(encoding="utf-8"))

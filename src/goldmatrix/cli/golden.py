@@ -36,9 +36,7 @@ DELETING = {
     ),
 }
 
-app = typer.Typer(
-    no_args_is_help=True, help="List, compare, verify, move or tidy the goldens and their store."
-)
+app = typer.Typer(no_args_is_help=True, help="Manage the goldens and their store.")
 
 
 @command(app, "list", LOCKS, KEYWORD, PLACES, JSON)
@@ -76,7 +74,7 @@ def verify_(options: LockOptions) -> None:
 
 @command(app, "export", BUNDLE, LOCKS, PLACES)
 def export(options: BundleOptions) -> None:
-    """Write the locks, their packs and the policy to a bundle that needs no network."""
+    """Write the locks, their packs and tolerances.yaml to a bundle that needs no network."""
     from goldmatrix.core.console import show
     from goldmatrix.core.sentences import counted
     from goldmatrix.goldens import bundles

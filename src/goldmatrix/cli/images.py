@@ -5,7 +5,7 @@ import typer
 from goldmatrix.cli.options import JSON, MATRIX, MODE, STACKS, command, flag, one
 from goldmatrix.project.options import ImageOptions
 
-app = typer.Typer(no_args_is_help=True, help="Build, pull, push or list the images of the selected cells.")
+app = typer.Typer(no_args_is_help=True, help="Build, pull, push or list the cells' images.")
 ENGINE = {
     "runtime": one(str, "--runtime", "NAME", "docker, podman or apptainer. Default: the first one here.")
 }

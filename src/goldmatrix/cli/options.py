@@ -43,7 +43,7 @@ STACKS = {
     "cudnn": many("--cudnn", "VERSION", "Select by cuDNN version."),
     "nccl": many("--nccl", "VERSION", "Select by NCCL version."),
     "cell": many("--cell", "ID", "Select by the id that 'plan' prints."),
-    "runner": many("--runner", "NAME", "Select the cells of each runner, and give them to it."),
+    "runner": many("--runner", "NAME", "Select the cells that this runner matches, and run them there."),
     "all": flag("--all", "Select every cell, not only those that this machine can run."),
 }
 JOBS = {
@@ -59,7 +59,7 @@ JOBS = {
 PARTS = {
     "each_node": flag("--each-node", "Run on every node of the partition, and name one whose bits differ."),
     "shard": one(str, "--shard", "I/N", "Run one of N shares of the cases. 'report' merges them."),
-    "slim": flag("--slim", "Keep no outputs that have known bits, as for a CI artifact."),
+    "slim": flag("--slim", "Delete the outputs that equal their golden, to keep the run small."),
 }
 MERGING = {
     "runs": Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],
@@ -97,7 +97,7 @@ OUT = {
 MATRIX = {"matrix": one(Path, "--matrix", "FILE", "Default: matrix.yaml.")}
 PLACES = {
     **MATRIX,
-    "golden": one(Path, "--golden", "DIR", "The locks and the policy. Default: golden/ beside the matrix."),
+    "golden": one(Path, "--golden", "DIR", "The locks and tolerances. Default: golden/ beside the matrix."),
     "store": one(str, "--store", "URL_OR_DIR", "The packs: s3://BUCKET/PREFIX or a folder."),
 }
 STRICTNESS = {

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from goldmatrix.core.sentences import printable
 
-COLOURS = {"passed": "green", "failed": "bold red", "not run": "bold yellow"}
+COLOURS = {"passed": "green", "failed": "bold red", "not run": "bold yellow", "incomplete": "bold yellow"}
 
 
 class Console(rich.console.Console):

@@ -128,7 +128,7 @@ class Produced(_Record):
     invariants: int = 0
     blank: list[str] = []  # the outputs that hold no finite value, though the case doesn't allow that
     absent: list[str] = []  # the outputs that are None
-    ways: list[list[str]] = []  # the names that each call of t.alike got
+    ways: list[list[str]] = []  # for each call of t.alike, the output names of its ways
     reference: ComputedReference | None = None
     reference_fault: str = ""
     reference_fault_is_ours: bool = False

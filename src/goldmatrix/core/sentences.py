@@ -10,9 +10,9 @@ from goldmatrix.core.results import Comparison, Element, Verdict
 MOST_OUTPUTS = 6
 LOOKS_LIKE_TF32 = "The error is what 11 significand bits give: this looks like TF32, which this cell forbids."
 OWN_REFERENCE = (
-    "No reference was stored, so the PyTorch under test computed its own in float64. "
-    "That finds lost precision, but not a logic bug that float64 shares. "
-    "To find those too, run update-golden on a stack that you trust, or give a formula in reference=."
+    "The PyTorch under test computed its own float64 reference. "
+    "That finds lost precision, but not a logic bug that float64 shares. A reference recorded with a "
+    "PyTorch that you trust finds those too, and so does a second implementation in @case(reference=...)."
 )
 _TITLES = {**LIBRARIES, "blas": "BLAS", "onednn": "oneDNN", "gpu": "GPU", "cpu": "CPU"}
 # Control characters, which could move a terminal's cursor, and all that XML can't hold.

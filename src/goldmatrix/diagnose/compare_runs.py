@@ -112,7 +112,7 @@ def _compare_outputs(name: str, sides: list[tuple[EvidenceLoader, Produced]]) ->
     evidence = dataclasses.replace(
         evidence,
         stored_envelopes={coarsest.arithmetic.key: envelope},
-        replay=_replay_between(first.replay, second.replay),
+        load_replay=lambda: _replay_between(first.load_replay(), second.load_replay()),
     )
     return Pair.of(name, verdict(evidence, thorough=True))
 

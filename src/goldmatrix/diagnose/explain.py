@@ -43,7 +43,7 @@ _INTEREST = (
 
 _STAGES = {
     "trace": "Running the case again, and checking each step against float64",
-    "reference": "Computing today's reference",
+    "reference": "Computing its reference again",
     "float64": "Running the case in float64",
 }
 

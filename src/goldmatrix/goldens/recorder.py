@@ -1,4 +1,4 @@
-"""Decides what each case of a run does to the locks, and stores the tensors that they then name."""
+"""The rules of an update: whether each case is added, accepted, replaced or refused. It also stores them."""
 
 import dataclasses
 from pathlib import Path
@@ -29,7 +29,7 @@ class Change:
     case: str
     action: Action
     reason: str = ""
-    is_self_judged: bool = False  # the stack that gave its outputs gave its reference too
+    is_self_judged: bool = False  # the stack under test also computed the reference
 
 
 class _RefusedError(Exception):
@@ -177,11 +177,13 @@ class Recorder:
         stored, computed = evidence.stored, evidence.computed
         if not (stored and computed) or stored.digest == computed.digest:
             return
-        as_outputs = dataclasses.replace(evidence.without_records(), outputs=stored.tensors, replay=None)
+        as_outputs = dataclasses.replace(
+            evidence.without_records(), outputs=stored.tensors, load_replay=lambda: None
+        )
         if (judged := verdict(as_outputs)).verdict == "failed":
             raise _RefusedError(
                 f"its stored reference disagrees with the one that this stack computes\n{judged.reason}\n"
-                "To hold it to today's, add --new-reference and --reason."
+                "To replace the stored one, add --new-reference and --reason."
             )
 
     def _computed(self, evidence: Evidence, produced: Produced, stored: Reference | None = None) -> Reference:

@@ -98,7 +98,7 @@ def _narrowed(results: Results, options: UpdateOptions) -> Results:
 
 
 def _user() -> str:
-    if login := os.environ.get("GITLAB_USER_LOGIN"):
+    if login := os.environ.get("GITLAB_USER_LOGIN") or os.environ.get("GIT_AUTHOR_NAME"):
         return login
     with contextlib.suppress(OSError):
         if name := subprocess.run(

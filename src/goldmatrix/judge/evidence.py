@@ -4,14 +4,14 @@ Tensors are given as mappings, which may load on first use: a case with known bi
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from goldmatrix.core.cell import Target
 from goldmatrix.core.results import Produced
-from goldmatrix.judge.cell_issues import CellIssues
-from goldmatrix.judge.policy import Policy
+from goldmatrix.judge.known_issues import CellIssues
+from goldmatrix.judge.tolerances_yaml import Policy
 from goldmatrix.portable.envelope import Envelope, Replay
 from goldmatrix.portable.tensors import Tensors
 
@@ -75,7 +75,7 @@ class Evidence:
     stored_envelopes: Mapping[str, Envelope] = field(default_factory=dict)
     computed: Expected | None = None  # the reference that this run computed, from today's code
     computed_envelopes: Mapping[str, Envelope] = field(default_factory=dict)
-    replay: Replay | None = None
+    load_replay: Callable[[], Replay | None] = lambda: None
     # The replay's decisions were recorded in a second run. These are its outputs, if they have other bits.
     rerun_outputs: Tensors | None = None
 

@@ -1,110 +1,115 @@
-"""known-issues.yaml: failures that are expected, each named as narrowly as it can be."""
+"""Decides whether the known issues of a cell cover a failure. One may have expired, or be too wide."""
 
 import datetime
-import math
-import re
-from collections.abc import Mapping
-from typing import Annotated, get_args
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import AfterValidator, BeforeValidator, Field
+from goldmatrix.core.results import CaseResult
+from goldmatrix.judge.known_issues_yaml import KnownIssue
+from goldmatrix.judge.wildcards import matches, matches_case
+from goldmatrix.portable.protocol import suite_of
 
-from goldmatrix.core.cell import BUILDS, CPUS, PRECISIONS, VERSION_AXES, names_gpu, numbers, version_matches
-from goldmatrix.core.results import Fault
-from goldmatrix.core.yamlfile import Many, Section, Words, format_up_to, one_of
-from goldmatrix.judge.patterns import matches, matches_case
-
-KINDS = (*get_args(Fault), "invariant", "raised", "crash", "timeout")
+# One pattern may match a family, such as ops::attention_*, but not most of a suite.
+_MOST_FUNCTIONS = 10
 
 
-def _narrow(pattern: str) -> str:
-    if not re.search(r"::.*\w", pattern):
-        raise ValueError(
-            f"'{pattern}' would hide too much. Name a suite and a case, such as ops::fmod[float32,*]."
-        )
-    return pattern
-
-
-def _versions(text: str) -> str:
-    try:
-        if not re.fullmatch(r"\d+(\.\d+)*", text) and not SpecifierSet(text):
-            raise InvalidSpecifier(text)
-    except InvalidSpecifier:
-        raise ValueError(
-            f"'{text}' is no version. Write one such as 2.13, or a range such as '>=2.1,<2.4'."
-        ) from None
-    return text
-
-
-def _day(given: object) -> datetime.date:
-    try:
-        return datetime.date.fromisoformat(str(given)[:10])
-    except ValueError:
-        raise ValueError(f"'{given}' is no date. Write it as YYYY-MM-DD.") from None
-
-
-def _any_as_infinity(given: object) -> object:
-    if isinstance(given, str) and given.strip().lower() == "any":
-        return math.inf
-    return given
-
-
-Versions = Many[Annotated[str, AfterValidator(_versions)]]
-
-
-class Where(Section):
-    gpu: Words[str] = ()
-    cpu: Words[Annotated[str, one_of("instruction set", *CPUS)]] = ()
-    target: Words[str] = ()
-    build: Words[Annotated[str, one_of("build", *BUILDS, "installed")]] = ()
-    source: Words[str] = ()
-    precision: Words[Annotated[str, one_of("precision", *PRECISIONS)]] = ()
-    threads: Words[Annotated[int, Field(ge=1)]] = ()
-    torch: Versions = ()
-    cuda: Versions = ()
-    cudnn: Versions = ()
-    nccl: Versions = ()
-    python: Versions = ()
-
-    def covers(self, cell: Mapping[str, list[str]]) -> bool:
-        """``cell`` holds, for each axis, what was asked for and what was found."""
-        return all(
-            any(_agrees(axis, str(wanted), found) for wanted in getattr(self, axis) for found in cell[axis])
-            for axis in self.model_fields_set
-            if getattr(self, axis)
-        )
-
-
-def _agrees(axis: str, wanted: str, found: str) -> bool:
-    if axis == "gpu":
-        return names_gpu(wanted, found)
-    if axis not in VERSION_AXES:
-        return matches([wanted], found)
-    if wanted[0].isdigit():
-        return version_matches(wanted, found)
-    return bool(numbers(found)) and ".".join(map(str, numbers(found))) in SpecifierSet(wanted)
-
-
-class KnownIssue(Section):
-    case: Annotated[Many[Annotated[str, AfterValidator(_narrow)]], Field(min_length=1)]
-    kind: Words[Annotated[str, one_of("kind of failure", *KINDS)]]
-    reason: Annotated[str, Field(min_length=1)]
-    output: Many[str] = ()
-    # The norm of the error over the output's. Unrelated values of the right size have about 1.4.
-    up_to: Annotated[float, Field(gt=0, allow_inf_nan=True), BeforeValidator(_any_as_infinity)] = 1.5
+class Failure(NamedTuple):
+    kind: str
+    output: str = ""
     message: str = ""
-    reproducer: str = ""  # for people; goldmatrix never runs it
-    cell: Where = Field(default_factory=Where)
-    expires: Annotated[datetime.date, BeforeValidator(_day)] = datetime.date.max
-
-    def names(self, case_id: str) -> bool:
-        return matches_case(self.case, case_id)
-
-    def may_name(self, suite: str) -> bool:
-        starts = (pattern.partition("::")[0].lower() for pattern in self.case)
-        return any("*" in start or start == suite.lower() for start in starts)
+    error: float = 0.0  # of the finite values: its norm, over that of the output
 
 
-class KnownIssues(Section):
-    format: Annotated[int, format_up_to(1)] = 1
-    issues: Many[KnownIssue] = Field(default_factory=tuple)
+class Cover(NamedTuple):
+    """How far the known issues explain one case's failures."""
+
+    expecting: list[str]  # the file and line of each entry that expects one of the failures
+    reason: str  # empty unless entries that apply cover every failure
+    notes: list[str]
+
+
+class CellIssues:
+    def __init__(
+        self,
+        issues: Mapping[str, KnownIssue] | None = None,
+        today: datetime.date = datetime.date.min,
+        case_ids: Callable[[], Collection[str]] = tuple,
+    ) -> None:
+        """``issues`` are keyed by file and line. ``case_ids`` shows how much of a suite a pattern matches."""
+        self._issues, self._today, self._case_ids = issues or {}, today, case_ids
+        self._by_suite: dict[str, dict[str, KnownIssue]] = {}
+        self._excess: dict[str, str] = {}
+
+    def naming(self, case_id: str) -> dict[str, KnownIssue]:
+        suite = suite_of(case_id)
+        if suite not in self._by_suite:
+            self._by_suite[suite] = {p: issue for p, issue in self._issues.items() if issue.may_name(suite)}
+        return {place: issue for place, issue in self._by_suite[suite].items() if issue.names(case_id)}
+
+    def cover(self, case_id: str, failures: Sequence[Failure]) -> Cover:
+        expecting, notes, reasons, covered = [], [], dict[str, str](), set[Failure]()
+        for place, issue in self.naming(case_id).items():
+            if not (expected := [failure for failure in failures if _expects(issue, failure)]):
+                continue
+            expecting.append(place)
+            # Written with "not", so that an error of NaN counts as too large.
+            larger = [failure.error for failure in expected if not failure.error <= issue.up_to]
+            if issue.expires < self._today:
+                notes.append(f"The known issue at {place} expired on {issue.expires}.")
+            elif excess := self._too_wide(issue, case_id):
+                notes.append(
+                    f"The known issue at {place} doesn't apply, since {excess}. "
+                    f"Name each function, as in {case_id.partition('[')[0]}."
+                )
+            else:
+                covered.update(failure for failure in expected if failure.error <= issue.up_to)
+                reasons.setdefault(issue.reason, place)
+                if larger:
+                    notes.append(
+                        f"The known issue at {place} covers an error of up to {issue.up_to:g} times the "
+                        f"output (its up_to), but this one is {max(larger):.3g} times."
+                    )
+        if not (failures and covered.issuperset(failures)):
+            return Cover(expecting, "", notes)
+        return Cover(expecting, "; ".join(f"{reason} ({place})" for reason, place in reasons.items()), [])
+
+    def unneeded(self, cases: Sequence[CaseResult], whole_suites: Collection[str]) -> Iterator[str]:
+        """A note on each entry that these results show to be of no use."""
+        named = [(case, place) for case in cases for place in self.naming(case.id)]
+        passed = {place for case, place in named if case.evidence}
+        passed -= {place for case in cases for place in case.known_issues}
+        unnamed = self._issues.keys() - {place for _, place in named}
+        for place, issue in self._issues.items():
+            if place in passed:
+                yield f"The known issue at {place} no longer fails here. Remove it, or narrow its cell."
+            elif place in unnamed and all(suite_of(pattern) in whole_suites for pattern in issue.case):
+                yield f"The known issue at {place} names no case. Remove it, or correct its id."
+
+    def _too_wide(self, issue: KnownIssue, case_id: str) -> str:
+        """Why no pattern of the entry that matches this case is narrow enough; empty if one is."""
+        patterns = [pattern for pattern in issue.case if matches_case([pattern], case_id)]
+        return min(self._excess_of(pattern, case_id) for pattern in patterns)
+
+    def _excess_of(self, pattern: str, case_id: str) -> str:
+        _, bracket, variant = case_id.partition("[")
+        if matches_case([pattern], f"{suite_of(case_id)}::\0{bracket}{variant}"):
+            return f"'{pattern}' matches a case whatever its function is called"
+        if pattern not in self._excess:
+            case_ids = self._case_ids()
+            matched = _functions([other for other in case_ids if matches_case([pattern], other)])
+            suites = set(map(suite_of, matched))
+            among = _functions([other for other in case_ids if suite_of(other) in suites])
+            is_wide = len(matched) > max(1, min(_MOST_FUNCTIONS, len(among) // 2))
+            self._excess[pattern] = (
+                f"'{pattern}' matches {len(matched):,} of {len(among):,} functions" if is_wide else ""
+            )
+        return self._excess[pattern]
+
+
+def _expects(issue: KnownIssue, failure: Failure) -> bool:
+    named = matches(issue.output, failure.output) and issue.message in failure.message
+    return named and failure.kind in issue.kind
+
+
+def _functions(case_ids: Sequence[str]) -> set[str]:
+    return {case_id.partition("[")[0] for case_id in case_ids}

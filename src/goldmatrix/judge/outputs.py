@@ -8,8 +8,8 @@ from goldmatrix.core.cell import Target
 from goldmatrix.core.results import Against, Comparison, Difference
 from goldmatrix.judge.compare import compare, mismatch
 from goldmatrix.judge.difference import difference
-from goldmatrix.judge.policy import Policy, Rule
 from goldmatrix.judge.tolerance import Derived, Fixed, Tolerance, rms_of
+from goldmatrix.judge.tolerances_yaml import Policy, Rule
 from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.tensors import FLOATS, Tensor, Tensors
 

@@ -23,7 +23,8 @@ OWN_FORMULA = (
 )
 SAME_STACK = (
     "The golden was recorded with the same hardware, PyTorch and libraries, so the likely cause is a change "
-    "in code or data that the case imports. If that was on purpose, run update-golden with --new-reference."
+    "in code or data that the case imports. If that was on purpose, run update-golden with "
+    "--new-reference --reason TEXT."
 )
 FIXED_TOLERANCE = (
     "There is no measurement of how far rounding moves this case's outputs, "
@@ -92,15 +93,21 @@ def may_be_the_wrong_side(release: str, what: str) -> str:
 
 
 def unlike_ways(run: Produced, comparisons: Sequence[Comparison]) -> Iterator[str]:
-    """A sentence for each call of t.alike whose first way is right, while another way is wrong."""
-    wrong = {part for c in comparisons if c.fault for part in c.output.split(".")}
-    for first, *others in dict.fromkeys(map(tuple, run.ways)):
-        if not (unlike := [repr(way) for way in others if way in wrong]):
+    """A sentence for each call of t.alike in which a later way failed."""
+
+    def of(way: str) -> list[Comparison]:
+        return [c for c in comparisons if f"{c.output}.".startswith(f"{way}.")]
+
+    for first, *others in filter(None, run.ways):
+        if not (unlike := [repr(way) for way in others if any(c.fault for c in of(way))]):
             continue
-        if first in wrong:
-            yield f"t.alike: {first!r} and {some(unlike)} are all wrong, so they may share the fault."
+        sentence = f"t.alike: {some(unlike)} should give the same values as {first!r}"
+        if any(c.fault for c in of(first)):
+            yield f"{sentence}, which failed too. They may share the fault."
+        elif of(first) and not any(c.is_unchecked or c.inconclusive for c in of(first)):
+            yield f"{sentence}, which passed."
         else:
-            yield f"t.alike: {some(unlike)} should give the same values as {first!r}, which is right."
+            yield f"{sentence}."
 
 
 def lost_to_tf32(under_tf32: Sequence[Comparison], in_float32: Sequence[Comparison], precision: str) -> str:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from goldmatrix.judge.policy import Limits, Rule
+from goldmatrix.judge.tolerances_yaml import Limits, Rule
 from goldmatrix.portable.envelope import Spread
 from goldmatrix.portable.limits import SQUARABLE, derived_limits, rms_share
 from goldmatrix.portable.tensors import FLOATS, Array, Tensor

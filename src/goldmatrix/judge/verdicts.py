@@ -8,8 +8,8 @@ from goldmatrix.core import sentences
 from goldmatrix.core.cell import changes, numbers
 from goldmatrix.core.results import Against, CaseResult, Comparison, Produced, Verdict
 from goldmatrix.judge import envelopes, reasons
-from goldmatrix.judge.cell_issues import Failure
 from goldmatrix.judge.evidence import Ending, Evidence, Expected, Stack
+from goldmatrix.judge.known_issues import Failure
 from goldmatrix.judge.outputs import Judge, sensitivity_of
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.envelope import Envelope
@@ -162,13 +162,19 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
     if stored is None and not evidence.stored_envelopes:
         # No envelope is stored, and today's code must not set its own limits, so the fixed rule applies.
         check = _check(
-            dataclasses.replace(evidence, computed_envelopes={}, replay=None), run, "golden", golden
+            dataclasses.replace(evidence, computed_envelopes={}, load_replay=lambda: None),
+            run,
+            "golden",
+            golden,
         )
         check = check._replace(is_outdated=check.is_outdated or run.has_reference)
     else:
-        # A replay shifts the reference. It shifts the golden only if there is no reference.
+        # A replay corrects the reference for the branches that the cell took. Without one, the golden.
         check = _check(
-            dataclasses.replace(evidence, replay=None) if reference else evidence, run, "golden", golden
+            dataclasses.replace(evidence, load_replay=lambda: None) if reference else evidence,
+            run,
+            "golden",
+            golden,
         )
     is_shifted = reference and reference.judge.shifts and reference.expected is stored
     if is_shifted and stored and stored.digest == golden.reference:
@@ -178,7 +184,7 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
 
 
 def _check(evidence: Evidence, run: Produced, against: Against, expected: Expected) -> _Check:
-    setting, replay = evidence.setting, evidence.replay
+    setting, replay = evidence.setting, evidence.load_replay()
 
     def under(envelope: Envelope, shifts: Tensors, outputs: Tensors) -> _Check:
         judge = Judge(setting.policy, setting.target, evidence.case_id, run.dtype, envelope, shifts)
@@ -188,7 +194,7 @@ def _check(evidence: Evidence, run: Produced, against: Against, expected: Expect
     envelope, rerun = envelope_of(evidence), evidence.rerun_outputs
     if replay and (tighter := envelopes.after_replay(envelope, replay)) is not None:
         check = under(tighter, replay.shifts, evidence.outputs)
-        # If the rerun passes and the first run fails, the recorded decisions may not be the first run's.
+        # If the rerun passes and the first run fails, the rerun may have taken other branches.
         if not (check.fails and rerun is not None and not under(tighter, replay.shifts, rerun).fails):
             return check
     return under(envelope, {}, evidence.outputs)
@@ -255,8 +261,8 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
         recorded = [check.expected.stack for check in checks if check.fails]
         if all(() < _release(older) < _release(stack) for older in recorded):
             notes.append(reasons.may_be_the_wrong_side(recorded[0]["torch"], checks[0].against))
-    if failed and evidence.replay and last.judge.shifts and evidence.replay.refused:
-        decisions = sentences.counted(evidence.replay.refused, "decision")
+    if failed and last.judge.shifts and (replay := evidence.load_replay()) and replay.refused:
+        decisions = sentences.counted(replay.refused, "decision")
         notes.append(f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like.")
     if run.absent:
         notes.append(f"These outputs are None, so they were not compared: {sentences.some(run.absent)}.")
@@ -318,7 +324,7 @@ def _failures(comparisons: Sequence[Comparison]) -> list[Failure]:
 
 
 def _software(stack: Stack) -> Stack:
-    """Within a target, the machine is no reason for a case to skip."""
+    """The stack without the hardware and the threads, which are no reason for a case to skip."""
     return {key: value for key, value in stack.items() if key not in ("cpu", "gpu", "driver", "threads")}
 
 

@@ -132,7 +132,7 @@ class Outcome:
     trace: Trace | None = None
     blank: Sequence[str] = ()  # the outputs that hold no finite value, though the case doesn't allow that
     absent: Sequence[str] = ()  # the outputs that are None
-    ways: Sequence[Sequence[str]] = ()  # the names that each call of t.alike got
+    ways: Sequence[Sequence[str]] = ()  # for each call of t.alike, the output names of its ways
     left_gpu_idle: bool = False
     is_rerun: bool = False  # the reference ran in the case's own dtypes, so on the kernels under test
 

@@ -35,7 +35,11 @@ def _sections(found: Explanation) -> Iterator[tuple[str, Iterable[str]]]:
         return
     yield f"The first {trace.level} that goes wrong", _culprit(found, trace)
     lost_bits = any(c.difference and c.difference.kind == "precision" for c in found.differences)
-    if (lost_bits and trace.level == "operator") if trace.wrong else not found.is_wrong_in_float64:
+    if trace.wrong:
+        is_about_precision = lost_bits and trace.level == "operator"
+    else:
+        is_about_precision = not found.failed or (lost_bits and not found.is_wrong_in_float64)
+    if is_about_precision:
         yield "The layers that lose the most precision", map(_loss, trace.lossiest)
     if found.script:
         lines = [shlex.join(["python", short_path(found.script)])]
@@ -81,11 +85,11 @@ def _culprit(found: Explanation, trace: Trace) -> Iterator[str]:
         yield f"Against float64 on the same inputs, {size}. Wrong: {trace.faults:,} of {checked} checked."
         yield from (f"Then: {_step(step)}" for step in later)
     else:
-        yield f"None, of {checked} that were checked against float64 on the same inputs."
+        yield f"None. It checked {checked} against float64 on the same inputs."
     if found.float64_moved:
         yield (
-            "Today's float64 result also differs from the stored reference. "
-            "So code or weights have changed, or the fault is in float64 too."
+            "The case's float64 result now differs from its stored reference too. "
+            "So its code or weights have changed, unless PyTorch is wrong even in float64."
         )
     if found.formula_differs:
         yield (

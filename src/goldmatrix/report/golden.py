@@ -10,7 +10,7 @@ from goldmatrix.goldens.gc import PackUsage
 from goldmatrix.goldens.listing import LockRow
 from goldmatrix.goldens.recorder import Action
 from goldmatrix.goldens.verify import Verification
-from goldmatrix.report.wording import size
+from goldmatrix.report.wording import size, what_to_commit
 
 _MOST_LISTED = 20
 
@@ -60,11 +60,8 @@ def show_imported(found: Imported, store: str) -> int:
         show("  The bundle has other tensors for them. Your lines were kept; --replace takes the bundle's.")
     for name in found.other_settings:
         show(f"\nThe bundle's {name} differs from the one in force here, which was kept.")
-    locks = "".join(f"\n  {path}" for path in found.locks)
-    show(
-        f"\nThe packs are in {store}. "
-        + (f"Review and commit these locks:{locks}" if locks else "No lock changed.")
-    )
+    unchanged = f"The packs are in {store}. No lock changed."
+    show(f"\n{what_to_commit(found.locks, store) if found.locks else unchanged}")
     return 1 if found.refused else 0
 
 

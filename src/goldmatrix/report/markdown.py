@@ -10,7 +10,7 @@ from goldmatrix.report.stack import stack_facts
 from goldmatrix.report.wording import details
 
 _MOST_CELLS, _MOST_FAILURES, _MOST_NOTES, _MOST_LINES = 25, 5, 5, 10
-_ORDER = ("failed", "not run", "passed")
+_ORDER = ("failed", "not run", "incomplete", "passed")
 
 
 def as_markdown(results: Results, run: str) -> str:

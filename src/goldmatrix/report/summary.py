@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from goldmatrix.core.results import CaseResult, CellResult, Results
 from goldmatrix.core.sentences import counted, moves, some, tally
 from goldmatrix.report.blame import blame_sentence
-from goldmatrix.report.wording import STATUS_WORDS
+from goldmatrix.report.wording import status_word
 
 EMULATED = "Emulated: the CPU ran a model of the tensor cores. This says nothing about a real GPU's stack."
 
@@ -18,10 +18,8 @@ def overall(results: Results) -> str:
 
 def headline(results: Results) -> str:
     word = "INTERRUPTED" if results.interrupted else overall(results).replace("unrun", "incomplete").upper()
-    statuses = sorted(Counter(cell.status for cell in results.cells).items())
-    line = f"{word}: " + ", ".join(
-        f"{counted(count, 'cell')} {STATUS_WORDS[name]}" for name, count in statuses
-    )
+    statuses = sorted(Counter(map(status_word, results.cells)).items())
+    line = f"{word}: " + ", ".join(f"{counted(count, 'cell')} {name}" for name, count in statuses)
     # A matrix names its hardware, but whoever validates a build may take the verdict for its GPU's.
     judged = [cell for cell in results.cells if cell.cases]
     if judged and all(c.axes.get("build") == "installed" and c.fingerprint.on_cpu for c in judged):
@@ -36,7 +34,7 @@ def cell_rows(results: Results) -> list[list[str]]:
             f"{cell.title} {cell.shard}".strip(),
             cell.target or "-",
             *(tally(cell.counts(suite)) or "-" for suite in results.suites),
-            STATUS_WORDS[cell.status],
+            status_word(cell),
         ]
         for cell in results.cells
     ]

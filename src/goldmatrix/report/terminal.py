@@ -8,7 +8,7 @@ from goldmatrix.core.sentences import counted, some
 from goldmatrix.report import summary
 from goldmatrix.report.figures import largest_figures, shared_texts
 from goldmatrix.report.stack import stack_facts
-from goldmatrix.report.wording import STATUS_WORDS, details, heading
+from goldmatrix.report.wording import details, heading
 
 _MOST_FAILURES = 25
 _MOST_NOTES = 10
@@ -34,7 +34,7 @@ def show_results(results: Results, run: str, *, stacks: bool = False) -> None:
         show(summary.EMULATED)
     if results.not_selected:
         show(summary.not_selected(results.not_selected))
-    colour = COLOURS[STATUS_WORDS[summary.overall(results)]]
+    colour = COLOURS[summary.overall(results).replace("unrun", "incomplete")]
     show(f"{summary.headline(results)}, in {results.seconds:.1f} s", colour)
 
 

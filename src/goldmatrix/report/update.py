@@ -8,6 +8,7 @@ from goldmatrix.core.sentences import OWN_REFERENCE, counted, some, tally
 from goldmatrix.goldens.recorder import Action, Change
 from goldmatrix.goldens.update import Update
 from goldmatrix.report.terminal import show_not_run
+from goldmatrix.report.wording import what_to_commit
 
 _MOST_LISTED = {"added": 10, "accepted": 10, "replaced": 100, "dropped": 100, "known": 10, "refused": 100}
 
@@ -15,13 +16,16 @@ _MOST_LISTED = {"added": 10, "accepted": 10, "replaced": 100, "dropped": 100, "k
 def show_update(done: Update, store: str, *, dry_run: bool) -> None:
     show_not_run(cell for cell in done.results.cells if not cell.complete)
     _show_changes(done.changes)
-    locks = "".join(f"\n  {path}" for path in done.locks)
-    if not locks:
+    if not done.locks:
         show("\nNo lock changed.")
     elif dry_run:
-        show(f"\nA dry run: nothing was written. These locks would change:{locks}")
+        show(
+            "\n  ".join(
+                ["\nA dry run: nothing was written. These locks would change:", *map(str, done.locks)]
+            )
+        )
     else:
-        show(f"\nThe packs are in {store}. Review and commit these locks:{locks}")
+        show(f"\n{what_to_commit(done.locks, store)}")
 
 
 def _show_changes(changes: Sequence[Change]) -> None:

@@ -2,12 +2,25 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from goldmatrix.core.results import STACK_SUITE, CaseResult, CellResult, Results
 from goldmatrix.core.sentences import fault_line, moves
 from goldmatrix.report.differences import kind_sentence
 
-STATUS_WORDS = {"passed": "passed", "failed": "failed", "unrun": "not run"}
+
+def status_word(cell: CellResult) -> str:
+    if cell.status != "unrun":
+        return cell.status
+    return "incomplete" if cell.target else "not run"
+
+
+def what_to_commit(locks: Sequence[Path], store: str) -> str:
+    """After an update or an import. Packs in the golden folder get lost unless they are committed too."""
+    listed = "".join(f"\n  {path}" for path in locks)
+    if Path(store).resolve().is_relative_to(locks[0].resolve().parents[1]) and "://" not in store:
+        return f"Review these locks, and commit them with {store}:{listed}"
+    return f"The packs are in {store}. Review and commit these locks:{listed}"
 
 
 def size(count: int) -> str:

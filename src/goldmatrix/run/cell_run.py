@@ -23,8 +23,9 @@ from goldmatrix.judge import Ending, replay_reach, verdict
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.portable.protocol import CaseInfo, Order, Outcome, Ready
 from goldmatrix.run.branch_replay import replay_branches
-from goldmatrix.run.case_selection import check_selection, gone_cases
+from goldmatrix.run.case_selection import check_selection
 from goldmatrix.run.context import RunContext
+from goldmatrix.run.deleted_cases import gone_cases
 from goldmatrix.run.evidence import EvidenceLoader
 from goldmatrix.runners.local.proof import contradictions, faults_of_stack, misplaced
 from goldmatrix.runners.local.supervisor import WorkerClient, carry_out
@@ -235,7 +236,9 @@ class CellRun:
         found: Mapping[str, BranchReplay | str] = dict.fromkeys(self._reaches, "it needs torch 2.0 or later")
         if self._loader.has_dispatch_modes:
             cases = counted(len(found), "case")
-            self._progress.say(f"checking whether rounding at a ReLU, max or their like explains {cases}")
+            self._progress.say(
+                f"checking {cases} for values that rounding moved across a ReLU, a max or a tie"
+            )
             found = replay_branches(
                 {case_id: self._time_limit(self._cases[case_id]) for case_id in found},
                 self._reaches,

@@ -79,7 +79,7 @@ class EvidenceLoader:
             stored_envelopes=self._envelopes(stored.envelopes) if stored else {},
             computed=self._computed(produced) if produced else None,
             computed_envelopes=self._envelopes(computed.envelopes) if computed else {},
-            replay=Replay.from_tensors(self.tensors(replay.envelope)) if replay else None,
+            load_replay=lambda: Replay.from_tensors(self.tensors(replay.envelope)) if replay else None,
             rerun_outputs=self.tensors(replay.rerun) if replay and has_other_bits else None,
         )
 

@@ -1,6 +1,7 @@
 """``goldmatrix report``: merges several runs into one."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 from goldmatrix import __version__
@@ -34,6 +35,9 @@ def merge_runs(options: MergeOptions, make_reports: run_folder.ReportMaker) -> t
         pieces.setdefault(cell.id, []).append(cell)
     missing = {cell.id: [cell] for cell in expected}
     cells = [joined(found or missing[cell_id], gates) for cell_id, found in pieces.items()]
+    names = Counter(cell.name for cell in cells)
+    for cell in (cell for cell in cells if names[cell.name] > 1):
+        cell.name = ""  # reports then use its id, which is unique
     matrix = find_matrix(options.matrix)
     merged = Results(
         goldmatrix=__version__,

@@ -1,6 +1,6 @@
-"""Tells the files that a run wrote from those that a user keeps in its folder, and deletes only the former.
+"""Separates goldmatrix's files in a run's folder from the user's, so that only the former are deleted.
 
-They are known by name and place, since a list would miss what a killed run, a job or ``explain`` wrote.
+They are recognised by their paths. A saved list would miss what a killed run, a job or ``explain`` wrote.
 """
 
 import contextlib

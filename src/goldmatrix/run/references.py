@@ -18,7 +18,7 @@ from goldmatrix.store import Reference
 
 @dataclass
 class References:
-    """The cells of a run share one."""
+    """Computes references, and remembers them. All cells of a run share one instance."""
 
     seconds: float  # the time limit of each
     renew: bool  # stored references are computed again too
@@ -101,7 +101,7 @@ class References:
         return list(dict.fromkeys(wanted if set(measured) & set(wanted) else [*wanted, *measured[:1]]))
 
     def _is_covered(self, arithmetic: Arithmetic, stored: Reference, loader: EvidenceLoader) -> bool:
-        """A run can use an envelope of an earlier method if that lacks nothing. An update replaces it."""
+        """Whether the lock has the envelope. One of an older method serves a run if it has every field."""
         if _has_its_best(arithmetic, stored.envelopes, loader):
             return True
         earlier = next((stored.envelopes[key] for key in arithmetic.keys if key in stored.envelopes), None)

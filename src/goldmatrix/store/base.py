@@ -55,8 +55,8 @@ class LostError(UnavailableError):
 
 def missing(store: Store, pack: str) -> LostError:
     return LostError(
-        f"the store {store} has no {file_name(pack)}. Check --store; if the pack is lost, "
-        "delete the lock lines that name it and record them again"
+        f"the store {store} has no {file_name(pack)}. Check --store, and that the pack was committed or "
+        "uploaded. If it is lost, delete the lock lines that name it and record them again"
     )
 
 

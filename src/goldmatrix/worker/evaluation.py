@@ -13,7 +13,7 @@ from goldmatrix.portable.tensors import Tensors
 from goldmatrix.worker.cases import decorator
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Context, Jitter
-from goldmatrix.worker.cases.outputs import capture, flatten, none_among
+from goldmatrix.worker.cases.outputs import capture, flatten, names_of_ways, none_among
 from goldmatrix.worker.cases.random_stream import seed_of
 from goldmatrix.worker.devices.switches import Switches
 
@@ -77,7 +77,7 @@ class Evaluator(NamedTuple):
             invariants=decorator.invariants_checked,
             blank=() if reference else tensors.blank(outputs, t._allowed),
             absent=none_among(returned),
-            ways=t._ways,
+            ways=[names_of_ways(returned, ways) for ways in t._ways],
             left_gpu_idle=left_gpu_idle,
         )
         from_numpy = [name for name, y in flatten(returned) if isinstance(y, (np.ndarray, np.generic))]

@@ -141,6 +141,7 @@ class Ranks:
             seconds=seconds,
             blank=[f"rank{rank}.{name}" for rank, outcome in enumerate(outcomes) for name in outcome.blank],
             absent=[f"rank{rank}.{name}" for rank, outcome in enumerate(outcomes) for name in outcome.absent],
+            ways=[[f"rank{rank}.{n}" for n in names] for rank, o in enumerate(outcomes) for names in o.ways],
             left_gpu_idle=all(outcome.left_gpu_idle for outcome in outcomes),
             digest=merge([outcome.digest for outcome in outcomes], is_envelope=False),
             envelopes={key: merge([o.envelopes[key] for o in outcomes], is_envelope=True) for key in keys},

@@ -8,11 +8,13 @@ from typing import Any, Callable, Iterator, TypeVar
 Leaf = TypeVar("Leaf")
 
 
-def named_leaves(tree: object, name: str = "") -> Iterator[tuple[str, object]]:
+def named_leaves(
+    tree: object, name: str = "", is_leaf: Callable[[object], bool] = lambda _: False
+) -> Iterator[tuple[str, object]]:
     """Each leaf with its path, such as ``grads.0``. Outputs get these names."""
-    if isinstance(tree, (list, tuple, Mapping)):
+    if isinstance(tree, (list, tuple, Mapping)) and not is_leaf(tree):
         for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from named_leaves(item, f"{name}.{key}" if name else str(key))
+            yield from named_leaves(item, f"{name}.{key}" if name else str(key), is_leaf)
     else:
         yield name, tree
 

@@ -102,7 +102,8 @@ def generated(draw):
             tensors=golden, digest=tensors.digest(golden), reference=passed, **origin()
         )
     if has_reference and has_flips and either(True, False):
-        parts["replay"] = Replay({"y": number(np.zeros(len(values)))}, reach=[either(0, 9)])
+        replay = Replay({"y": number(np.zeros(len(values)))}, reach=[either(0, 9)])
+        parts["load_replay"] = lambda: replay
         parts["rerun_outputs"] = either(None, outputs_of(values))
     issues = either(
         [], [], [{"case": "mine::f", "kind": "values"}], [{"case": "*::*float*", "kind": "values"}]

@@ -75,7 +75,7 @@ def _cell(cell: CellResult) -> Data:
         "hardware": f"{hardware} on {cell.node}" if cell.node else hardware,
         "stack": cell.name or " · ".join(stack) or "installed",
         "status": cell.status,
-        "word": wording.STATUS_WORDS[cell.status],
+        "word": wording.status_word(cell),
         "emulated": cell.emulated,
         "tally": ", ".join(filter(None, [tally(cell.counts()), _unjudged(cell)])),
         "facts": ({"target": cell.target} if cell.target else {}) | stack_facts(cell),

@@ -54,10 +54,10 @@ class Attempt:
         self.script, self.log = folder / "job.sh", folder / "job.log"
         try:
             self._record = _Record.model_validate_json((folder / _RECORD_FILE).read_bytes())
-        except (OSError, ValidationError):  # the scheduler and the job's files can tell it all again
+        except (OSError, ValidationError):  # it can be rebuilt from the scheduler and the job's files
             self._record = _Record()
         self.was_watched = False  # this controller submitted the job, or saw it wait or run
-        self.lost_its_place = False  # it ended through no fault of its own, so another job may succeed
+        self.was_preempted_or_lost = False  # so another job may succeed
         self._ending_since: float | None = None
 
     @classmethod
@@ -126,7 +126,7 @@ class Attempt:
     def end(self, seen: JobStatus, fault: str) -> None:
         self._record.is_over = True
         vanished = bool(seen.id) and not seen.state and self._exit_code() is None
-        self.lost_its_place = bool(fault) and (vanished or seen.lost_its_place)
+        self.was_preempted_or_lost = bool(fault) and (vanished or seen.was_preempted_or_lost)
         log = str(self.log.relative_to(self._run)) if self.log.exists() else ""
         self._note(id=seen.id, node=seen.node or self.job.node, state=seen.state, fault=fault, log=log)
 

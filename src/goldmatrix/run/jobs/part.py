@@ -44,12 +44,12 @@ class Part:
 
     @property
     def wants_job(self) -> bool:
-        """A failed case is no reason for another job: its job is complete."""
+        """Whether to submit a job. One that was preempted or lost is retried, but a failed case never is."""
         if self.obstacle or self.live or self.is_complete:
             return False
         if not self.attempts or not self.attempts[-1].was_watched:
             return True
-        return self.retries > 0 and self.attempts[-1].lost_its_place
+        return self.retries > 0 and self.attempts[-1].was_preempted_or_lost
 
     @property
     def done(self) -> frozenset[str]:

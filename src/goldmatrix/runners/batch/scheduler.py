@@ -22,7 +22,7 @@ class JobStatus(NamedTuple):
     is_active: bool = False  # it is waiting or running
     is_over: bool = True  # a job that is being cleaned up is neither
     ending: str = ""  # what the scheduler did to the job; empty if the job ended by itself
-    lost_its_place: bool = False  # it was ended through no fault of its own, so another job may succeed
+    was_preempted_or_lost: bool = False  # so another job may succeed
     patience: float = math.inf  # the seconds after which a job that still waits for this reason is given up
 
     def __str__(self) -> str:

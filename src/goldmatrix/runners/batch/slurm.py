@@ -132,7 +132,7 @@ def _status(job_id: str, state: str, node: str = "", partition: str = "", reason
         is_active=not is_over and state != "COMPLETING",
         is_over=is_over,
         ending=_ENDINGS.get(state, ""),
-        lost_its_place=state in ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL"),
+        was_preempted_or_lost=state in ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL"),
         patience=patience,
     )
 

@@ -41,7 +41,7 @@ class Context:
         self._is_reference, self._jitter, self._on_input = reference, jitter, on_input
         self._allowed: set[str] = set()
         self._has_float_inputs = False
-        self._ways: list[tuple[str, ...]] = []
+        self._ways: list[dict[str, Any]] = []  # what each call of alike() returned
         self._figures: dict[str, float | str] = {}
         self._nominal = dtype
         self._stream = Stream(seed_of(case_id))
@@ -117,7 +117,6 @@ class Context:
         """
         if len(ways) < 2:
             raise DefinitionError("t.alike takes at least two ways, such as t.alike(alone=a, batched=b)")
-        self._ways.append(tuple(ways))
         first, *others = ways
         results = {first: ways[first]() if callable(ways[first]) else ways[first]}
         for name in others:
@@ -128,6 +127,7 @@ class Context:
                 largest, relative = difference(capture(results[first]), capture(results[name]))
                 self.figure(f"max |{name} - {first}|", largest)
                 self.figure(f"relative |{name} - {first}|", relative)
+        self._ways.append(results)
         return results
 
     def _weights(self, name: str, shape: torch.Size) -> torch.Tensor:

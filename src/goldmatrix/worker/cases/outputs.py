@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from itertools import zip_longest
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -44,6 +44,16 @@ def flatten(returned: object, prefix: str = "") -> Iterator[tuple[str, object]]:
 
 def none_among(returned: object) -> list[str]:
     return [name for name, value in flatten(returned) if value is None]
+
+
+def names_of_ways(returned: object, ways: Mapping[str, object]) -> list[str]:
+    """Where the results of one t.alike are among the outputs. Empty if the case took them apart."""
+
+    def holds_them(part: object) -> bool:
+        return isinstance(part, Mapping) and all(part.get(way) is value for way, value in ways.items())
+
+    places = (name for name, part in named_leaves(returned, is_leaf=holds_them) if holds_them(part))
+    return next(([f"{name}.{way}" if name else way for way in ways] for name in places), [])
 
 
 def _cache_layers(cache: Any) -> list[list[object]]:

@@ -49,7 +49,7 @@ class Noise(OperatorMode):
         self.nominal = self.format = _FORMATS.get(dtype, _FORMATS["float32"])
         self.recurrent = False
         self._arithmetic, self._random, self._gain = arithmetic, random.Random(seed), gain
-        # Odd runs truncate less in the backward pass, since equal losses would cancel in a normalisation.
+        # Every second run halves the truncation in the backward pass, or a normalisation would divide it out.
         self._backward_share = 0.5 if seed % 2 else 1.0
         self._generator, self._branches = torch.Generator().manual_seed(seed), branches
 
@@ -155,7 +155,7 @@ class Noise(OperatorMode):
         bits = self._operand_bits(kind, form)
         on_cores = bits < 24 and self._allows("tensor_cores")
         truncate = on_cores and bits < form.bits
-        # Only a conversion rounds the operands themselves, and only a long sum rounds equal terms alike.
+        # Equal operands get the same error from a long sum, and from a conversion such as to TF32.
         alike = max(_sum_error(_working(form), depth, repeats), 2.0**-bits if bits < form.bits else 0.0)
         result = call.run(self._operands(call.read, form, alike, depth, truncate, error))
         longest = math.sqrt(depth) if operators.is_solver(call) else depth
@@ -218,7 +218,7 @@ class Noise(OperatorMode):
             step = 2 * form.smallest_normal * form.roundoff / self._random.uniform(0.7, 1.4)
             underflow = (values / step).round() * step - values
             noise = torch.where(values.abs() < form.smallest_normal, underflow, noise)
-        # Exact results get no noise. But one in 16 cast results only looks exact, which skews small tensors.
+        # Exact results get no noise. After a cast, 1 in 16 looks exact by chance, so small tensors get it.
         if spare_exact and not (cast and values.numel() < 16):
             noise = noise * (_with_bits(values, form.bits - 4 if cast else form.bits) != values)
         _add(parts, noise)
@@ -282,7 +282,7 @@ def _roundings(depth: float, repeats: float = 1) -> float:
 
 
 def _sum_error(form: FloatFormat, depth: float, repeats: float = 1) -> float:
-    # K equal terms lose at most K/3 roundoffs. That is a hard bound, so repeats can count for a third.
+    # K equal terms lose at most K/3 roundoffs. That is the worst case, so repeats are divided by 3.
     return max(form.roundoff, _working(form).roundoff * _roundings(depth, min(repeats, depth) / 3))
 
 

@@ -1,4 +1,4 @@
-"""How the policy and the known issues name cases, outputs and cells."""
+"""Matches the patterns with * by which the YAML files name cases, outputs and cells."""
 
 import functools
 import re

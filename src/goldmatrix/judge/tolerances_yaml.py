@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from goldmatrix.core.cell import EFFECTIVE_PRECISIONS, Target
 from goldmatrix.core.yamlfile import Many, Section, Words, format_up_to, one_of
-from goldmatrix.judge.patterns import matches, matches_case
+from goldmatrix.judge.wildcards import matches, matches_case
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.limits import ELEMENT_SIGMAS, RMS_SIGMAS
 from goldmatrix.portable.tensors import DTYPES, FLOATS
