@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from goldmatrix.portable.fingerprint import Fingerprint
-
 LIBRARIES = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL"}
 AXES = ("gpu", "cpu", "torch", "build", "source", "image", *LIBRARIES, "precision", "threads", "python")
 VERSION_AXES = frozenset({"torch", "cuda", "cudnn", "nccl", "python"})
@@ -128,7 +126,3 @@ def changes(then: Mapping[str, str], now: Mapping[str, str]) -> Changes:
     if "torch" in changed:
         changed.pop("torch_commit", None)
     return changed
-
-
-def changes_between(first: Fingerprint, second: Fingerprint) -> Changes:
-    return changes(first.stack(with_target=True), second.stack(with_target=True))

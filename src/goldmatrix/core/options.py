@@ -3,10 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar, dataclass_transform
 
 from goldmatrix.core.errors import UsageError
 
 SELECTORS = ("gpu", "cpu", "torch", "build", "cuda", "cudnn", "nccl", "precision", "cell")
+
+Class = TypeVar("Class")
 
 
 def listed(given: Sequence[str]) -> list[str]:
@@ -14,7 +17,13 @@ def listed(given: Sequence[str]) -> list[str]:
     return [part.strip() for text in given for part in text.split(",")]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def options_class(cls: type[Class]) -> type[Class]:
+    """A frozen dataclass. Every start makes a dozen of these, so they get no methods that nothing calls."""
+    return dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+
+
+@options_class
 class Options:
     """A field has the name of its option: ``pass_env`` is --pass-env."""
 
@@ -31,7 +40,7 @@ class Options:
         return words
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class ProjectOptions(Options):
     matrix: Path | None = None
     golden: Path | None = None
@@ -39,7 +48,7 @@ class ProjectOptions(Options):
     pass_env: Sequence[str] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class Keywords(Options):
     keyword: Sequence[str] = ()
 
@@ -53,7 +62,7 @@ class Keywords(Options):
                 raise UsageError(f"-k '{text}' is part of no {what}.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class Selectors(Options):
     gpu: Sequence[str] = ()
     cpu: Sequence[str] = ()

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from goldmatrix.core.cell import Changes
+from goldmatrix.core.cell import Changes, changes
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import read_text, write_text
 from goldmatrix.portable.fingerprint import Fingerprint
@@ -327,3 +327,7 @@ class Results(_Record):
 
 class _Header(_Record):
     format: int
+
+
+def changes_between(first: Fingerprint, second: Fingerprint) -> Changes:
+    return changes(first.stack(with_target=True), second.stack(with_target=True))

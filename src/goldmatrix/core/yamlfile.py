@@ -39,7 +39,9 @@ def _fold(key: str) -> str:
 class Section(BaseModel):
     """A mapping with fixed keys, in any letter case. A key without a value is a mistake."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -4,9 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from goldmatrix.core.cell import changes_between
 from goldmatrix.core.errors import UsageError
-from goldmatrix.core.results import TENSORS_FOLDER, CaseResult, CellResult, Produced
+from goldmatrix.core.results import TENSORS_FOLDER, CaseResult, CellResult, Produced, changes_between
 from goldmatrix.core.sentences import some
 from goldmatrix.diagnose.options import CompareOptions
 from goldmatrix.diagnose.pairs import Agreement, CellPair, Pair

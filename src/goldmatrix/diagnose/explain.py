@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from goldmatrix.core.cell import Changes, changes, changes_between
+from goldmatrix.core.cell import Changes, changes
 from goldmatrix.core.errors import UnavailableError, UsageError, suggest
 from goldmatrix.core.progress import Progress
 from goldmatrix.core.results import (
@@ -18,6 +18,7 @@ from goldmatrix.core.results import (
     Comparison,
     Produced,
     Results,
+    changes_between,
 )
 from goldmatrix.core.sentences import some
 from goldmatrix.diagnose.options import ExplainOptions

@@ -1,13 +1,12 @@
 """The options of ``explain`` and ``compare``."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from goldmatrix.core.options import Keywords, ProjectOptions
+from goldmatrix.core.options import Keywords, ProjectOptions, options_class
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class ExplainOptions(ProjectOptions):
     run: Path
     case: str
@@ -16,7 +15,7 @@ class ExplainOptions(ProjectOptions):
     timeout: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class CompareOptions(ProjectOptions, Keywords):
     a: Path
     b: Path

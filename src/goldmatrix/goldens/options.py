@@ -1,14 +1,13 @@
 """The options of ``update-golden`` and of the ``golden`` commands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from goldmatrix.core.options import Keywords, ProjectOptions
+from goldmatrix.core.options import Keywords, ProjectOptions, options_class
 from goldmatrix.run.options import RunOptions
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class UpdateOptions(RunOptions):
     from_run: Path | None = None
     reason: str = ""
@@ -16,25 +15,25 @@ class UpdateOptions(RunOptions):
     dry_run: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class LockOptions(ProjectOptions, Keywords):
     target: Sequence[str] = ()
     suite: Sequence[str] = ()
     json: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class DiffOptions(LockOptions):
     revisions: Sequence[str] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class BundleOptions(LockOptions):
     bundle: Path
     replace: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class GcOptions(ProjectOptions):
     grace: float = 30
     delete: bool = False

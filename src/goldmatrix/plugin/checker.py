@@ -32,7 +32,7 @@ from goldmatrix.run.references import References
 from goldmatrix.store import Locks
 from goldmatrix.worker.cases.collection import Case, load_suite
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
-from goldmatrix.worker.cases.outputs import capture, flatten, none_among
+from goldmatrix.worker.cases.outputs import capture, flatten
 from goldmatrix.worker.devices import KINDS
 from goldmatrix.worker.devices.fingerprint import fingerprint
 from goldmatrix.worker.devices.switches import precision_in_force
@@ -127,8 +127,10 @@ class Checker:
         except DefinitionError as error:
             return Checked("error", True, [str(error)], case_id)
         digest = save(self._tensors, outputs)
-        outcome = Outcome(case_id, "ok", 0.0, digest=digest, blank=blanks, absent=none_among(tensors))
-        given = [value for _, value in flatten(tensors) if isinstance(value, torch.Tensor)]
+        named = list(flatten(tensors))
+        absent = [name for name, value in named if value is None]
+        outcome = Outcome(case_id, "ok", 0.0, digest=digest, blank=blanks, absent=absent)
+        given = [value for _, value in named if isinstance(value, torch.Tensor)]
         devices = [torch.device(device)] if device else [tensor.device for tensor in given]
         kinds = [found.type for found in devices if found.type != "cpu"] or ["cpu"]
         if unknown := [kind for kind in kinds if kind not in KINDS]:

@@ -6,6 +6,7 @@ are mapped, not read, so the controller's memory doesn't follow their size.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import mmap
@@ -53,6 +54,11 @@ _STORAGE = {
 }
 DTYPES = tuple(_STORAGE)
 _BY_CODE = {code: dtype for dtype, (code, _) in _STORAGE.items()}
+
+
+@functools.lru_cache(maxsize=None)  # NumPy works the name out each time, which costs a small case 5%
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name
 
 
 class Tensor(NamedTuple):

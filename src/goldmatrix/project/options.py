@@ -1,14 +1,13 @@
 """The options of the commands that choose a project's cells."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from goldmatrix.core.options import SELECTORS, ProjectOptions, Selectors, listed
+from goldmatrix.core.options import SELECTORS, ProjectOptions, Selectors, listed, options_class
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class CellOptions(Selectors, ProjectOptions):
     """Which cells, and where they run."""
 
@@ -25,12 +24,12 @@ class CellOptions(Selectors, ProjectOptions):
         return [*self.arguments("matrix", "golden", "store", "runtime", "threads"), *passed]
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class PlanOptions(Selectors, ProjectOptions):
     json: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class ImageOptions(CellOptions):
     rebuild: bool = False
     no_pull: bool = False

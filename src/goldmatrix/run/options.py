@@ -2,14 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from goldmatrix.core.options import Keywords, Options
+from goldmatrix.core.options import Keywords, Options, options_class
 from goldmatrix.project.options import CellOptions
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class RunOptions(CellOptions, Keywords):
     suite: Sequence[str] = ()
     timeout: float | None = None
@@ -49,7 +48,7 @@ class RunOptions(CellOptions, Keywords):
         return bool(self.shard or self.done or self.only)
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class MergeOptions(Options):
     runs: Sequence[Path]
     expect: Path | None = None

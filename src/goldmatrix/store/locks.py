@@ -28,7 +28,7 @@ PackName = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
 class _Line(BaseModel):
     # Fields that a later release adds survive a rewrite by this one.
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
 
 class Stored(_Line):

@@ -13,9 +13,13 @@ from goldmatrix.portable.tensors import Tensors
 from goldmatrix.worker.cases import decorator
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Context, Jitter
-from goldmatrix.worker.cases.outputs import capture, flatten, names_of_ways, none_among
+from goldmatrix.worker.cases.outputs import as_tensors, flatten, names_of_ways
 from goldmatrix.worker.cases.random_stream import seed_of
 from goldmatrix.worker.devices.switches import Switches
+
+
+class DispatchModeError(Exception):
+    """The function runs in float64 by itself, but not under goldmatrix's dispatch modes."""
 
 
 class Run(NamedTuple):
@@ -63,7 +67,7 @@ class Evaluator(NamedTuple):
             left_gpu_idle = usage.was_idle(returned)
             if returned is None and decorator.invariants_checked:
                 returned = {INVARIANTS_OUTPUT: True}
-            outputs = capture(returned)
+            outputs = as_tensors(named := list(flatten(returned)))
         finally:
             inputs = t._close()
         if not reference:
@@ -76,9 +80,9 @@ class Evaluator(NamedTuple):
             figures=t._figures,
             invariants=decorator.invariants_checked,
             blank=() if reference else tensors.blank(outputs, t._allowed),
-            absent=none_among(returned),
+            absent=[name for name, y in named if y is None],
             ways=[names_of_ways(returned, ways) for ways in t._ways],
             left_gpu_idle=left_gpu_idle,
         )
-        from_numpy = [name for name, y in flatten(returned) if isinstance(y, (np.ndarray, np.generic))]
+        from_numpy = [name for name, y in named if isinstance(y, (np.ndarray, np.generic))]
         return Run(outputs, outcome, from_numpy, t._has_float_inputs)

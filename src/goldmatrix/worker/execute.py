@@ -19,14 +19,8 @@ from goldmatrix.portable.secrets import Mask
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.decorator import DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.cases.outputs import capture
-from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
-from goldmatrix.worker.evaluation import Evaluator, Run
-from goldmatrix.worker.reference.compute import DispatchModeError, Reference
-from goldmatrix.worker.trace import trace
-
-if HAS_DISPATCH_MODES:
-    from goldmatrix.worker.reference.branches import Branches, RecordingMode
-    from goldmatrix.worker.reference.replay import replayed
+from goldmatrix.worker.devices.switches import Switches
+from goldmatrix.worker.evaluation import DispatchModeError, Evaluator, Run
 
 _ATEN_INTEGERS = {"int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte"}
 _ATEN_NAMES = {"float16": "Half", "bfloat16": "BFloat16", "bool": "Bool", **_ATEN_INTEGERS}
@@ -51,6 +45,8 @@ class Executor:
         try:
             run = self._compute(order, case)
             if order.task == "trace" and not case.group:
+                from goldmatrix.worker.trace import trace
+
                 steps = trace(self._evaluator, case, order, self._folder.with_name(SCRIPT_FILE))
         except Skipped as skipped:
             return Outcome(case.id, "skipped", time.perf_counter() - start, str(skipped))
@@ -72,9 +68,15 @@ class Executor:
     def _compute(self, order: Order, case: Case) -> Run:
         if order.task in ("run", "trace"):
             return self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext())
+        # A worker compiles what it imports at every start, and most workers only run cases.
+        from goldmatrix.worker.reference.compute import Reference
+
         if order.task in ("reference", "float64"):
             reference = Reference(self._evaluator, case, ignore_formula=order.task == "float64")
             return reference.compute(order.arithmetics)
+        from goldmatrix.worker.reference.branches import Branches, RecordingMode
+        from goldmatrix.worker.reference.replay import replayed
+
         if order.task == "record":
             branches = Branches()
             run = self._evaluator.evaluate(case, case.definition.function, RecordingMode(branches))

@@ -12,7 +12,7 @@ _UNMASKED = {"event", "case", "cases", "status", "digest", "inputs", "envelopes"
 
 def masked_json(event: Event, mask: Mask) -> str:
     fields = {
-        name: map_leaves(encodable if name in _UNMASKED else mask, value, str, keys=True)
+        name: value and map_leaves(encodable if name in _UNMASKED else mask, value, str, keys=True)
         for name, value in event_to_json(event).items()
     }
     return json.dumps(fields)

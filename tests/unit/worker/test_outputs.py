@@ -1,13 +1,14 @@
 """What a case may return, and the names that its outputs get."""
 
 import dataclasses
+import sys
 import types
 
 import pytest
 import torch
 
 from goldmatrix.worker.cases.decorator import DefinitionError
-from goldmatrix.worker.cases.outputs import capture, none_among
+from goldmatrix.worker.cases.outputs import capture, flatten
 from support.in_process import RecordedCase
 
 K, V = torch.zeros(1), torch.ones(1)
@@ -19,15 +20,16 @@ class Result:
     extra: object = None
 
 
-def cache(**attributes):
-    """As the releases of transformers lay theirs out. tests/compat has a real one."""
-    found = type("Cache", (), {"__module__": "transformers.cache_utils"})()
-    vars(found).update(attributes)
-    return found
+class Cache(types.SimpleNamespace):
+    """It is laid out as in the releases of transformers. tests/compat has a real one."""
+
+
+def none_among(returned):
+    return [name for name, value in flatten(returned) if value is None]
 
 
 def layers(count):
-    return cache(layers=[types.SimpleNamespace(keys=K, values=V, is_initialized=True)] * count)
+    return Cache(layers=[types.SimpleNamespace(keys=K, values=V, is_initialized=True)] * count)
 
 
 def test_a_dataclass_names_its_fields_and_none_is_left_out():
@@ -40,12 +42,13 @@ def test_a_dataclass_names_its_fields_and_none_is_left_out():
     ("given", "tuples"),
     [
         (layers(2), ((K, V), (K, V))),
-        (cache(key_cache=[K, K], value_cache=[V, V]), ((K, V), (K, V))),
-        (cache(self_attention_cache=layers(1), cross_attention_cache=layers(1)), ((K, V, K, V),)),
-        (cache(self_attention_cache=layers(1), cross_attention_cache=layers(0)), ((K, V),)),
+        (Cache(key_cache=[K, K], value_cache=[V, V]), ((K, V), (K, V))),
+        (Cache(self_attention_cache=layers(1), cross_attention_cache=layers(1)), ((K, V, K, V),)),
+        (Cache(self_attention_cache=layers(1), cross_attention_cache=layers(0)), ((K, V),)),
     ],
 )
-def test_a_kv_cache_has_the_names_of_the_tuples_that_it_replaced(given, tuples):
+def test_a_kv_cache_has_the_names_of_the_tuples_that_it_replaced(given, tuples, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers.cache_utils", types.SimpleNamespace(Cache=Cache))
     found, wanted = (
         {n: y.values().tolist() for n, y in capture({"past": c}).items()} for c in (given, tuples)
     )

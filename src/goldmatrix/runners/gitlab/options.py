@@ -1,12 +1,11 @@
 """The options of ``pipeline``. It passes most of them on to the jobs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from goldmatrix.core.options import Keywords, ProjectOptions, Selectors
+from goldmatrix.core.options import Keywords, ProjectOptions, Selectors, options_class
 
 
-@dataclass(frozen=True, kw_only=True)
+@options_class
 class PipelineOptions(Selectors, ProjectOptions, Keywords):
     suite: Sequence[str] = ()
     threads: int | None = None

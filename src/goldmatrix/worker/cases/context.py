@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence, TypeVar
 import numpy as np
 import torch
 
-from goldmatrix.portable.tensors import FLOATS, Array
+from goldmatrix.portable.tensors import FLOATS, Array, dtype_name
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
 from goldmatrix.worker.cases.outputs import capture, difference
 from goldmatrix.worker.cases.random_stream import GENERATOR, Stream, rounded, seed_of
@@ -142,7 +142,7 @@ class Context:
         return rounded(values, self._nominal)
 
     def _input(self, values: Array) -> torch.Tensor:
-        self._inputs.update(f"{values.dtype.name}{values.shape}".encode())
+        self._inputs.update(f"{dtype_name(values.dtype)}{values.shape}".encode())
         self._inputs.update(values.reshape(-1).view(np.uint8).data)
         return self._place(values)
 

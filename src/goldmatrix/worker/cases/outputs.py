@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from itertools import zip_longest
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
 from goldmatrix.portable.secrets import encodable, without_logins
-from goldmatrix.portable.tensors import DTYPES, Tensor, Tensors
+from goldmatrix.portable.tensors import DTYPES, Tensor, Tensors, dtype_name
 from goldmatrix.worker.cases.decorator import DefinitionError
 from goldmatrix.worker.tree import named_leaves
 
 
 def capture(returned: object) -> dict[str, Tensor]:
+    return as_tensors(flatten(returned))
+
+
+def as_tensors(named: Iterable[tuple[str, object]]) -> dict[str, Tensor]:
     outputs: dict[str, Tensor] = {}
-    for name, value in flatten(returned):
+    for name, value in named:
         if name in outputs or name == "__metadata__":
             raise DefinitionError(f"the output name {name!r} is taken: rename one output")
         if value is not None:
@@ -36,14 +41,10 @@ def flatten(returned: object, prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in named_leaves(returned, prefix):
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             yield from flatten({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, name)
-        elif any(c.__name__ == "Cache" and "transformers" in c.__module__ for c in type(value).__mro__):
+        elif _is_cache(value):
             yield from (output for output in flatten(_cache_layers(value), name) if output[1] is not None)
         else:
             yield without_logins(encodable(name)) or "output", value
-
-
-def none_among(returned: object) -> list[str]:
-    return [name for name, value in flatten(returned) if value is None]
 
 
 def names_of_ways(returned: object, ways: Mapping[str, object]) -> list[str]:
@@ -54,6 +55,10 @@ def names_of_ways(returned: object, ways: Mapping[str, object]) -> list[str]:
 
     places = (name for name, part in named_leaves(returned, is_leaf=holds_them) if holds_them(part))
     return next(([f"{name}.{way}" if name else way for way in ways] for name in places), [])
+
+
+def _is_cache(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
 def _cache_layers(cache: Any) -> list[list[object]]:
@@ -92,9 +97,9 @@ def _tensor(name: str, value: object) -> Tensor:
     array = np.asarray(value)
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], axis=-1)
-    if array.dtype.name not in DTYPES:
+    if dtype_name(array.dtype) not in DTYPES:
         raise DefinitionError(f"the output {name!r} is {array.dtype}: convert it to one of {DTYPES}")
-    return Tensor.from_values(array, array.dtype.name)
+    return Tensor.from_values(array, dtype_name(array.dtype))
 
 
 def difference(first: Tensors, second: Tensors) -> tuple[float, float]:

@@ -22,7 +22,7 @@ from goldmatrix.worker.cases.decorator import UNPORTABLE_DRAWS, DefinitionError,
 from goldmatrix.worker.cases.outputs import difference
 from goldmatrix.worker.cases.random_stream import Stream
 from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
-from goldmatrix.worker.evaluation import Evaluator, Run
+from goldmatrix.worker.evaluation import DispatchModeError, Evaluator, Run
 from goldmatrix.worker.reference.rough_envelope import bits_allowed, rough_envelope
 from goldmatrix.worker.reference.widening_before_2 import without_float32
 
@@ -30,10 +30,6 @@ if HAS_DISPATCH_MODES:
     from goldmatrix.worker.reference.contiguous_mode import ReferenceMode
     from goldmatrix.worker.reference.envelope import Evaluate, envelopes
     from goldmatrix.worker.reference.widening import AsWritten, Widening
-
-
-class DispatchModeError(Exception):
-    """The function runs in float64 by itself, but not under goldmatrix's dispatch modes."""
 
 
 class Reference:
