@@ -79,7 +79,7 @@ def texts(page, selector):
 
 def test_the_verdict_the_grid_and_then_failures_by_severity(opened, report):
     page = opened(report)
-    assert texts(page, "h1") == ["✗ FAILED: 1 cell failed, 1 cell passed, 1 cell not run"]
+    assert texts(page, "h1") == ["✗ FAILED: 1 cell failed, 1 cell not run, 1 cell passed"]
     assert texts(page, ".grid thead th") == ["a100", "avx2", "generic"]
     assert texts(page, ".cell") == [
         "? not run nothing was judged",

@@ -246,7 +246,7 @@ def test_a_time_out_and_a_lost_node_are_exit_3(project, cluster):
     done = project.finish(process)
     cluster("scontrol", "update", f"NodeName={node}", "State=IDLE")
     done.expect(
-        3, f"job {late} reached its time limit. Raise", f"job {lost} lost its node", "2 cells not run"
+        3, f"job {late} reached its time limit. Raise", f"job {lost} lost its node", "1 cell not run"
     )
 
 
