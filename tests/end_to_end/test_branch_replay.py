@@ -20,7 +20,7 @@ RARE = """
 def rare(t):
     x = t.rand(8, low=1, high=2).requires_grad_()
     y = x / 3
-    edge = t.tensor([0.0] * 7 + [1.0]) * y.detach()
+    edge = t.tensor([0.0] * 6 + [1 - 1e-5, 1.0]) * y.detach()
     if t.dtype == torch.float32:
         y = y + (y * (planted() - 1)).detach()
     return torch.autograd.grad((y - edge * (1 - float(os.environ["GAP"]))).relu().sum(), x)[0]
@@ -48,6 +48,26 @@ def test_a_flip_passes_only_within_rounding_of_its_tie(workspace):
     workspace.suite(RARE)
     done = workspace("run", GAP=str(2**-23), PLANTED=str(1 - 3e-7)).expect(0)
     assert done.cases["rare"]["produced"]["second_look"]
-    workspace("run", GAP="1e-5", PLANTED=str(1 - 1e-4)).expect(
+    workspace("run", GAP=str(2**-23), PLANTED=str(1 - 1e-4)).expect(
         1, "Rounding can't explain 1 decision at a ReLU"
     )
+    # With no value near a tie, a replay could accept nothing.
+    assert "checking 1 case" not in workspace("run", GAP="1e-5", PLANTED=str(1 - 1e-4)).expect(1).text
+
+
+def test_each_rank_replays_its_own_branches_and_draws(workspace):
+    workspace.suite("""
+        import torch.distributed as dist
+
+        @case(dtypes=["bfloat16"], ranks=2)
+        def masked(t):
+            x = (t.randn(2, 64, 64)[t.rank] @ t.randn(64, 64, std=0.125)).tanh()
+            if t.rank:
+                x = torch.nn.functional.dropout(x)
+            y = torch.where(x > 0.3, x + 4, x)
+            dist.all_reduce(y)
+            return y * (1 if t.dtype == torch.float64 else planted())
+        """)
+    (case,) = workspace("update-golden").expect(0, "1 added").cases.values()
+    assert (bool(case["produced"]["second_look"]), case["sensitivity"] < 0.04) == (True, True)
+    workspace("run", PLANTED="1.05").expect(1)

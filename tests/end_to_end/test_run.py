@@ -74,7 +74,7 @@ def test_whatever_goes_wrong_in_a_case_costs_that_case(workspace):
             return t.randn(2)
 
         @case
-        def own_generator(t):
+        def own_weights(t):
             return torch.nn.Linear(2, 2).to(t.dtype)(t.randn(2))
 
         @case
@@ -89,11 +89,12 @@ def test_whatever_goes_wrong_in_a_case_costs_that_case(workspace):
     )
     done = workspace("run", AWS_SECRET_ACCESS_KEY="hunter2", CI_JOB_TOKEN="hunter2")
     done.expect(1, "mine.py:11: ValueError: <b>&\\x1b[2J\\x00 [red]", "ended by SIGABRT", "time limit of 1 s")
-    done.expect(1, "change with the global random seed", "Make the case follow t.dtype", "Skipped: not here")
+    done.expect(1, "Make the case follow t.dtype", "Skipped: not here")
     assert done.verdicts == {
-        **dict.fromkeys(["raises", "crashes", "exits", "hangs", "own_generator", "float32_only"], "error"),
+        **dict.fromkeys(["raises", "crashes", "exits", "hangs", "float32_only"], "error"),
         "skips": "skipped",
         "meddles": "new",
+        "own_weights": "new",
         "inherits_nothing": "new",
         "overflows": "failed",
     }
@@ -268,12 +269,21 @@ def test_habits_of_pytorch_users(workspace):
             return torch.randn(64, dtype=t.dtype)
 
         @case
+        def own_generator(t):
+            return torch.randn(64, dtype=t.dtype, generator=torch.Generator().manual_seed(0)).exp()
+
+        @case
+        def unseeded(t):
+            return t.randn(64) + int.from_bytes(os.urandom(2), "big")
+
+        @case
         def ends_in_numpy(t):
             return t.randn(9, 300).numpy() @ t.randn(300, 9).numpy()
         """
     )
-    done = workspace("run").expect(1, "it draws from torch's generator", "fixed rule")
-    assert done.verdicts == {"seeds_torch": "error", "ends_in_numpy": "new"}
+    done = workspace("run").expect(1, "only what it drew", "a torch.Generator", "can't repeat", "fixed rule")
+    errors = dict.fromkeys(["own_generator", "unseeded"], "error")
+    assert done.verdicts == {"seeds_torch": "unproved", "ends_in_numpy": "new", **errors}
 
 
 # Each verdict takes as long as 500 real ones, and the first sends the signal.
@@ -296,4 +306,4 @@ def test_after_sigterm_the_results_are_written_before_all_is_judged(workspace):
     workspace.command[1:] = ["-c", SLOW_JUDGE]
     cell = workspace("run").expect(130, "INTERRUPTED").cell
     assert (cell["status"], len(cell["cases"]) + len(cell["unjudged"])) == ("failed", 200)
-    assert {case["reason"] for case in cell["unjudged"]} == {"the run ended before it was judged"}
+    assert len(cell["cases"]) < 20

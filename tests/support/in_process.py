@@ -37,20 +37,31 @@ class RecordedCase:
             arithmetic,
         )
         self._folder = tempfile.TemporaryDirectory()
-        self.outputs, reference = self._load(self._execute("run").digest), self._execute("reference")
+        self.draws = ""
+        run = self._execute("run", finds_draws=True)
+        self.draws, self.returns_draws = run.draws, run.returns_draws
+        assert run.draws_fault == ""
+        self._digest, self.outputs, reference = run.digest, self._load(run.digest), self._execute("reference")
         self.is_rerun = reference.is_rerun
         self.reference = self._load(reference.digest)
         self.envelope = Envelope.from_tensors(self._load(envelope_among(reference.envelopes, arithmetic)))
 
     def _execute(self, task, **more):
         executor = Executor(SWITCHES, Path(self._folder.name))
-        outcome = executor.execute(Order("", 1, task, [self._arithmetic], **more), self.case)
+        outcome = executor.execute(
+            Order("", 1, task, [self._arithmetic], draws=self.draws, **more), self.case
+        )
         SWITCHES.reset(0)
-        assert outcome.message == ""
+        assert outcome.message == "", outcome.message
         return outcome
 
     def _load(self, digest):
         return tensors.read(tensors.path_in(Path(self._folder.name), digest))[0]
+
+    def bound(self):
+        """The limits that a first run uses in place of the envelope's, if the outputs pass them."""
+        digest = self._execute("reference", screened=self._digest).envelopes.get(self._arithmetic.bound_key)
+        return Envelope.from_tensors(self._load(digest)) if digest else None
 
     def result(self, change=lambda values: values, with_replay=True):
         outputs = {

@@ -60,6 +60,9 @@ PARTS = {
     "each_node": flag("--each-node", "Run on every node of the partition, and name one whose bits differ."),
     "shard": one(str, "--shard", "I/N", "Run one of N shares of the cases. 'report' merges them."),
     "slim": flag("--slim", "Delete the outputs that equal their golden, to keep the run small."),
+    "for_recording": flag(
+        "--for-recording", "Measure all that 'update-golden --from' needs on another machine."
+    ),
 }
 MERGING = {
     "runs": Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],

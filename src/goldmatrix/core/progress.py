@@ -1,16 +1,18 @@
 """What a run is doing now, on standard error: live lines in a terminal, plain lines in a log."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from rich.text import Text
 
 from goldmatrix.core.console import Console
 from goldmatrix.core.sentences import printable
 
-_DRAW_EVERY_SECONDS, _LOG_EVERY_SECONDS = 0.1, 30
+_DRAW_EVERY_SECONDS, _SLOW_SECONDS, _LOG_EVERY_SECONDS = 0.2, 2, 30
 
 
 class Progress:
@@ -27,10 +29,19 @@ class Progress:
 
     @contextlib.contextmanager
     def working_on(self, title: str) -> Iterator["CellProgress"]:
-        self.show(title, "starting")
+        line, ended = CellProgress(self, title), threading.Event()
+
+        def keep_drawing() -> None:
+            while not ended.wait(_DRAW_EVERY_SECONDS):
+                line.draw()
+
+        line.draw()
+        (thread := threading.Thread(target=keep_drawing, daemon=True)).start()
         try:
-            yield CellProgress(self, title)
+            yield line
         finally:
+            ended.set()
+            thread.join()
             self.show(title, "")
 
     def show(self, title: str, state: str) -> bool:
@@ -45,20 +56,60 @@ class Progress:
 
 
 class CellProgress:
+    """The progress of one cell, in stages. A stage that takes long shows how long the rest may take."""
+
     def __init__(self, progress: Progress, title: str) -> None:
-        self._progress, self._title, self._said_at = progress, title, time.monotonic()
-        self._next_advance = 0.0
+        self._progress, self._title = progress, title
+        self.begin("starting")
 
     def say(self, text: str) -> None:
         self._progress.say(f"{self._title}: {text}")
-        self._said_at = time.monotonic()
 
-    def advance(self, what: str, done: int, total: int) -> None:
-        if time.monotonic() < self._next_advance:  # drawing takes longer than a small case
-            return
-        text, self._next_advance = f"{done:,} of {total:,} {what}", time.monotonic() + _DRAW_EVERY_SECONDS
-        if (
-            not self._progress.show(self._title, text)
-            and time.monotonic() - self._said_at > _LOG_EVERY_SECONDS
-        ):
+    def begin(self, what: str, total: int = 0) -> None:
+        """With a ``total``, ``what`` is a plural such as "cases"."""
+        self._stage = _Stage(what, total, time.monotonic())
+        self._next_line = self._stage.start + _SLOW_SECONDS
+
+    def advance(self, item: str = "") -> None:
+        self._stage.note(self._stage.done + 1, {k: v for k, v in self._stage.shares.items() if k != item})
+
+    def partly(self, item: str, share: float) -> None:
+        self._stage.note(self._stage.done, self._stage.shares | {item: share})
+
+    def draw(self) -> None:
+        text, now = self._stage.describe(), time.monotonic()
+        if not self._progress.show(self._title, text) and now > self._next_line:
+            # A log gets ever fewer lines.
+            self._next_line = now + min(now - self._stage.start, _LOG_EVERY_SECONDS)
             self.say(text)
+
+
+@dataclass
+class _Stage:
+    what: str
+    total: int
+    start: float
+    done: int = 0
+    shares: dict[str, float] = field(default_factory=dict)  # of the items that are under way
+    # When it first and last advanced, and how far it had come. A worker's start says nothing of its pace.
+    first: tuple[float, float] | None = None
+    last: tuple[float, float] | None = None
+
+    def note(self, done: int, shares: dict[str, float]) -> None:
+        self.done, self.shares, self.last = done, shares, (time.monotonic(), done + sum(shares.values()))
+        self.first = self.first or self.last
+
+    def describe(self) -> str:
+        text = f"{self.done:,} of {self.total:,} {self.what}" if self.total > 1 else self.what
+        now = time.monotonic()
+        if now - self.start < _SLOW_SECONDS:
+            return text
+        if self.first and self.last and self.last[1] > self.first[1]:
+            pace = (self.last[0] - self.first[0]) / (self.last[1] - self.first[1])
+            if (left := (max(self.total, 1) - self.last[1]) * pace - (now - self.last[0])) > 0:
+                return f"{text}, about {_duration(left)} left"
+        return f"{text}, {_duration(now - self.start)} so far"
+
+
+def _duration(seconds: float) -> str:
+    return f"{math.ceil(seconds)} s" if seconds < 100 else f"{seconds / 60:.0f} min"

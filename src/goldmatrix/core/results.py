@@ -18,6 +18,7 @@ from pydantic import (
 from goldmatrix.core.cell import Changes, changes
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import read_text, write_text
+from goldmatrix.portable.arithmetic import BOUND_SUFFIX
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.portable.protocol import suite_of
 
@@ -107,6 +108,7 @@ class ComputedReference(_Record):
     envelopes: dict[str, str]
     stack: dict[str, str]
     is_rerun: bool = False  # it ran in the case's own dtypes, so on the kernels that a CPU cell tests
+    control: str = ""  # the digest of its outputs for the stored reference's draws, if those are others
 
 
 class BranchReplay(_Record):
@@ -129,11 +131,20 @@ class Produced(_Record):
     blank: list[str] = []  # the outputs that hold no finite value, though the case doesn't allow that
     absent: list[str] = []  # the outputs that are None
     ways: list[list[str]] = []  # for each call of t.alike, the output names of its ways
+    draws: str = ""  # the digest of the values from torch's generator that its outputs depend on
+    returns_draws: bool = False  # its outputs are nothing but those values, or samples
     reference: ComputedReference | None = None
     reference_fault: str = ""
     reference_fault_is_ours: bool = False
     second_look: BranchReplay | None = None
     second_look_fault: str = ""
+
+    @property
+    def is_screened(self) -> bool:
+        """Its outputs passed narrower limits than an envelope's, so no whole envelope was measured."""
+        return self.reference is not None and any(
+            key.endswith(BOUND_SUFFIX) for key in self.reference.envelopes
+        )
 
 
 class CaseResult(_Record):

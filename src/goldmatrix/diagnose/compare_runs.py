@@ -9,7 +9,16 @@ from goldmatrix.core.results import TENSORS_FOLDER, CaseResult, CellResult, Prod
 from goldmatrix.core.sentences import some
 from goldmatrix.diagnose.options import CompareOptions
 from goldmatrix.diagnose.pairs import Agreement, CellPair, Pair
-from goldmatrix.judge import CellIssues, Evidence, ExpectedGolden, Setting, envelope_of, growth, verdict
+from goldmatrix.judge import (
+    CellIssues,
+    Evidence,
+    ExpectedGolden,
+    Setting,
+    between_runs,
+    envelope_of,
+    growth,
+    verdict,
+)
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.envelope import Envelope, Replay
 from goldmatrix.portable.tensors import Tensor
@@ -79,6 +88,8 @@ def _compare(name: str, cases: list[CaseResult | None], loaders: list[EvidenceLo
         return Pair(name, agreement, "; ".join(states))
     if a.produced.blank and a.produced.digest == b.produced.digest:
         return Pair(name, "not compared", "an output is empty, or nothing but NaN and infinity")
+    if a.produced.draws and b.produced.draws and a.produced.draws != b.produced.draws:
+        return Pair(name, "not compared", "the two runs drew other values from torch's generator")
     if a.produced.inputs != b.produced.inputs:
         return Pair(name, "not compared", "it got other inputs, so it was edited between the runs")
     return _compare_outputs(name, list(zip(loaders, (a.produced, b.produced), strict=True)))
@@ -120,7 +131,7 @@ def _envelope(first: Evidence, second: Evidence, arithmetic: Arithmetic) -> Enve
     """The stored envelope, or else the narrower of the two computed ones: neither side sets its own limit."""
     assert isinstance(first.run, Produced)
     if not (first.stored and first.stored.inputs == first.run.inputs):
-        first, second = first.without_records(), second.without_records()
+        return between_runs(arithmetic, first.computed_envelopes, second.computed_envelopes)
     if growth(second.computed_envelopes, first.computed_envelopes):
         first, second = second, first
     return envelope_of(first, arithmetic) or envelope_of(second, arithmetic)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from goldmatrix.core.cell import Changes, changes
 from goldmatrix.core.errors import UnavailableError, UsageError, suggest
-from goldmatrix.core.progress import Progress
+from goldmatrix.core.progress import CellProgress, Progress
 from goldmatrix.core.results import (
     AGREEING,
     TENSORS_FOLDER,
@@ -24,7 +24,7 @@ from goldmatrix.core.sentences import some
 from goldmatrix.diagnose.options import ExplainOptions
 from goldmatrix.judge import Evidence, Judge, envelope_of, verdict
 from goldmatrix.portable.protocol import SCRIPT_FILE, Order, Outcome, Ready, Trace
-from goldmatrix.portable.tensors import Tensor, Tensors, path_in
+from goldmatrix.portable.tensors import Tensor, Tensors, path_in, save
 from goldmatrix.project.options import options_of_rerun
 from goldmatrix.project.project import Project
 from goldmatrix.project.selection import select
@@ -89,7 +89,8 @@ def explain(given: ExplainOptions) -> Explanation:
     explanation.other_inputs = recorded is not None and recorded.inputs != case.produced.inputs
     explanation.changes = _changes(results, cell, case, loader)
     try:
-        _Rerun(project, options, loader, explanation, folder).carry_out(case.produced, evidence)
+        with Progress().working_on(cell.title) as line:
+            _Rerun(project, options, loader, explanation, folder, line).carry_out(case.produced, evidence)
     except (UnavailableError, UsageError) as error:
         explanation.obstacle = str(error)
     return explanation
@@ -138,8 +139,15 @@ class _Rerun:
     """Runs the case again with each step checked, and fills in the explanation as it goes."""
 
     def __init__(
-        self, project: Project, options: RunOptions, loader: EvidenceLoader, found: Explanation, run: Path
+        self,
+        project: Project,
+        options: RunOptions,
+        loader: EvidenceLoader,
+        found: Explanation,
+        run: Path,
+        line: CellProgress,
     ) -> None:
+        self._line = line
         self._project, self._loader, self._explanation = project, loader, found
         self._case, self._seconds = found.case, options.timeout or project.local.worker.reference_timeout
         suites = project.suites(options.suite)
@@ -156,16 +164,16 @@ class _Rerun:
                 f"can't write in {run}: {error.strerror}. Copy the run elsewhere"
             ) from None
         runtime = project.provisioner.prepare(
-            assignment.cell, assignment.runner, self._folder / "install.log", Progress().say
+            assignment.cell, assignment.runner, self._folder / "install.log", line.say
         )
-        self._workers = CellWorkers(project.local, assignment.cell, runtime, suites, self._folder)
+        self._workers = CellWorkers(project.local, assignment.cell, runtime, suites, self._folder, line)
 
     def carry_out(self, produced: Produced, evidence: Evidence) -> None:
         explanation, loader = self._explanation, self._loader
         limits, is_vague = self._project.policy.limits, self._case.verdict == "inconclusive"
         order = Order(self._case.id, self._seconds, "trace", [loader.arithmetic], failed=explanation.failed)
-        outcome = self._order(replace(order, is_vague=is_vague, sigmas=(limits.element, limits.rms)))
-        if outcome.inputs != produced.inputs:
+        outcome = self._order(replace(order, is_vague=is_vague, factors=limits.factors))
+        if outcome.inputs != produced.inputs and not evidence.has_other_draws:
             raise UnavailableError("the case now draws other inputs than in the run. Run it again")
         judge = Judge(
             self._project.policy, loader.target, self._case.id, produced.dtype, envelope_of(evidence)
@@ -179,7 +187,11 @@ class _Rerun:
             return
 
         def in_float64(task: Literal["reference", "float64"]) -> Tensors:
-            return self._load(self._order(Order(self._case.id, self._seconds, task)))
+            # The stored reference is for its own draws.
+            stored = loader.stored_reference(self._case.id, produced)
+            source = (stored.draws if stored else None) or produced.draws
+            draws = save(self._folder / TENSORS_FOLDER, loader.tensors(source)) if source else ""
+            return self._load(self._order(Order(self._case.id, self._seconds, task, draws=draws)))
 
         def differs(found: Tensors, expected: Tensors) -> bool:
             return any(comparison.fault for comparison in judge.compare(found, expected, "reference"))
@@ -202,6 +214,7 @@ class _Rerun:
 
         outcomes: list[Outcome] = []
         Progress().say(_STAGES[order.task])
+        self._line.begin("checking the steps" if order.task == "trace" else "computing in float64")
         if order.task != "trace":
             share_out([order], self._workers.on_cpu(order.task, [0]), outcomes.append, check)
         else:

@@ -131,7 +131,9 @@ class Recorder:
             if not (renews or self._new_reference):
                 lines.append("If imported code changed on purpose, add --new-reference and --reason.")
             raise _RefusedError("\n".join(lines))
-        if produced.blank:
+        if produced.blank or (
+            evidence.has_other_draws and not (renews or evidence.control or evidence.is_settled)
+        ):
             raise _RefusedError(checked.reason)
 
         reference, moved = self._reference(evidence, produced, stored, renews)
@@ -157,25 +159,27 @@ class Recorder:
             return self._completed(stored, evidence, produced), ""
         moved = _OTHER_INPUTS
         if stored.inputs == produced.inputs:
-            moved = sentences.faults(
-                verdict(dataclasses.replace(evidence, golden=None, computed=None)).comparisons
-            )
+            computed = evidence.computed if evidence.has_other_draws else None
+            judged = verdict(dataclasses.replace(evidence, golden=None, computed=computed))
+            moved = sentences.faults(judged.comparisons)
+            if evidence.has_other_draws and not evidence.control:
+                moved = "it draws random values in another way"
         self._require_reason(moved, "reference")
         if not (moved or self._new_reference):
             # Both agree with the outputs. The old one stays, since a better stack may have made it.
             return self._completed(stored, evidence, produced), ""
         if not moved and (grown := growth(evidence.stored_envelopes, evidence.computed_envelopes)):
             self._require_reason(f"its limits would be {max(grown.values()):.3g} times as wide", "reference")
-        computed = self._computed(evidence, produced, stored)
-        unchanged = (
-            computed.tensors == stored.tensors and computed.envelopes.items() <= stored.envelopes.items()
+        fresh = self._computed(evidence, produced, stored)
+        unchanged = (fresh.tensors, fresh.draws) == (stored.tensors, stored.draws) and all(
+            stored.envelopes.get(key) == place for key, place in fresh.envelopes.items()
         )
-        return stored if unchanged and is_current(stored, produced) else computed, moved
+        return stored if unchanged and is_current(stored, produced) else fresh, moved
 
     def _require_sound(self, evidence: Evidence) -> None:
         """An earlier release may have stored a reference that the kernel under test computed."""
         stored, computed = evidence.stored, evidence.computed
-        if not (stored and computed) or stored.digest == computed.digest:
+        if not (stored and computed) or stored.digest == computed.digest or evidence.has_other_draws:
             return
         as_outputs = dataclasses.replace(
             evidence.without_records(), outputs=stored.tensors, load_replay=lambda: None
@@ -196,12 +200,13 @@ class Recorder:
             tensors=_place(computed.digest, stored),
             envelopes={key: _place(digest, stored) for key, digest in computed.envelopes.items()},
             recorded=self._stamp.model_copy(update={"stack": computed.stack}),
+            draws=_place(produced.draws, stored) if produced.draws else None,
         )
 
     def _completed(self, stored: Reference, evidence: Evidence, produced: Produced) -> Reference:
         """Adds the envelopes that ``stored`` lacks, in the form in which the judge used them."""
         envelopes = dict(stored.envelopes)
-        for key in evidence.computed_envelopes.keys() - envelopes.keys():
+        for key in () if evidence.has_other_draws else evidence.computed_envelopes.keys() - envelopes.keys():
             arithmetic = Arithmetic.of_key(key)
             if arithmetic is None or (key in arithmetic.rough_keys and envelopes.keys() & arithmetic.keys):
                 continue
@@ -262,7 +267,12 @@ class Recorder:
         self._require_reason(difference, "golden")
         outputs = _place(produced.digest)
         goldens[case_id] = Golden(
-            case=case_id, inputs=produced.inputs, tensors=outputs, recorded=stamp, **checked
+            case=case_id,
+            inputs=produced.inputs,
+            tensors=outputs,
+            recorded=stamp,
+            draws=produced.draws,
+            **checked,
         )
         return "replaced" if golden else "added", difference
 

@@ -12,6 +12,7 @@ from goldmatrix.core.cell import EFFECTIVE_PRECISIONS, Target, numbers
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.options import listed
 from goldmatrix.core.results import TENSORS_FOLDER, Results
+from goldmatrix.goldens.completion import measure_envelopes
 from goldmatrix.goldens.options import UpdateOptions
 from goldmatrix.goldens.recorder import Change, Recorder
 from goldmatrix.matrix import Selector
@@ -40,6 +41,7 @@ def update(project: Project, options: UpdateOptions, make_reports: run_folder.Re
     if options.from_run:
         results, folder = run_folder.load(options.from_run)
         results = _narrowed(results, options)
+        measure_envelopes(project, options, results, folder)
     else:
         results, folder = run(project, options, make_reports, arithmetics_to_store(project))
         if results.interrupted:
@@ -69,9 +71,9 @@ def stamp_of(options: UpdateOptions) -> Provenance:
 
 
 def arithmetics_to_store(project: Project) -> list[Arithmetic]:
-    """Envelopes are stored for every GPU of the matrix, since an old torch can't compute its own."""
+    """Those of the matrix's GPUs that run a torch before 2.0, which can't measure an envelope itself."""
     cells = project.matrix.plan(Selector()).cells if project.matrix else []
-    architectures = {cell.architecture for cell in cells if cell.gpu}
+    architectures = {cell.architecture for cell in cells if cell.gpu and () < numbers(cell.torch) < (2,)}
     targets = [Target(name, precision) for name in architectures for precision in EFFECTIVE_PRECISIONS]
     return sorted({project.policy.arithmetic_of(target) for target in targets})
 

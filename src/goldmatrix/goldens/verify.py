@@ -34,12 +34,13 @@ def verify(locks: Sequence[Lock[Any]], archive: Archive) -> Verification:
     wanted = pins(locks)
     found, faults = Verification(locks=len(locks), packs=len(wanted)), dict[str, UnavailableError]()
     with Progress().working_on("verifying") as line:
-        for number, (pack, outcome) in enumerate(archive.verify(wanted), 1):
+        line.begin("packs", len(wanted))
+        for pack, outcome in archive.verify(wanted):
             if isinstance(outcome, UnavailableError):
                 faults[pack] = outcome
             else:
                 found.bytes += outcome
-            line.advance("packs", number, len(wanted))
+            line.advance()
     for lock in locks:
         for case, entry in lock.entries.items():
             for fault in dict.fromkeys(faults[s.pack] for s in entry.stored() if s.pack in faults):

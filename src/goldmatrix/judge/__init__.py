@@ -1,6 +1,6 @@
 """Gives a case its verdict, from evidence that the caller has loaded. It reads and writes no file."""
 
-from goldmatrix.judge.envelopes import envelope_among, growth, is_complete
+from goldmatrix.judge.envelopes import between_runs, envelope_among, growth, is_complete
 from goldmatrix.judge.evidence import Ending, Evidence, Expected, ExpectedGolden, Setting
 from goldmatrix.judge.known_issues import CellIssues
 from goldmatrix.judge.known_issues_yaml import KnownIssue, KnownIssues

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from goldmatrix.portable.arithmetic import Arithmetic
-from goldmatrix.portable.envelope import Envelope, Replay, Spread
+from goldmatrix.portable.envelope import Envelope, Replay, RoughSpread, Spread
 from goldmatrix.portable.tensors import FLOATS, Array, Tensor
 
 Envelopes = Mapping[str, Envelope]
@@ -22,6 +22,7 @@ SAME_NOISE = 2.5
 _MOST_OVER_GOLDEN, _RARE_STEPS = 5, 0.25
 # A sigma above this share of its output can make the output inconclusive.
 _MOST_OF_OUTPUT = 1 / 30
+_ENOUGH_ELEMENTS = 16
 
 
 def envelope_among(envelopes: Mapping[str, Item], arithmetic: Arithmetic) -> Item | None:
@@ -45,6 +46,8 @@ def chosen(
     if kept is not None and (arithmetic.key in stored or is_complete(kept)):
         return kept
     fresh = _first(computed, arithmetic.keys)
+    if fresh is None and not stored and arithmetic.bound_key in computed:
+        return computed[arithmetic.bound_key]
     if fresh is None:
         found = envelope_among(stored, arithmetic)
         return found if found is not None else _first(computed, arithmetic.rough_keys) or Envelope()
@@ -53,6 +56,54 @@ def chosen(
         return _completed(kept, fresh, may_limit)
     rough = _first(stored, arithmetic.rough_keys) or Envelope()
     return replace(fresh, rough=rough.rough | fresh.rough)
+
+
+def for_other_draws(arithmetic: Arithmetic, stored: Envelopes, computed: Envelopes) -> Envelope:
+    """A stored envelope doesn't fit other random values, but it shows if the code has become noisier."""
+    grown = {name: factor for name, factor in growth(stored, computed).items() if name in _long(computed)}
+    return _shrunk(chosen(arithmetic, {}, computed, lambda *_: False), grown)
+
+
+def between_runs(arithmetic: Arithmetic, first: Envelopes, second: Envelopes) -> Envelope:
+    """For two runs that have only computed envelopes: the narrower one, so neither sets its own limit."""
+    sides = [_first(side, [*arithmetic.keys, arithmetic.sketch_key]) for side in (first, second)]
+    whole = [side for side, own in zip(sides, (first, second), strict=True) if own.keys() & arithmetic.keys]
+    if sides[0] and sides[1]:
+        a, b = ({arithmetic.key: side} for side in (sides[0], sides[1]))
+        for narrow, wide in ((a, b), (b, a)):
+            if growth(narrow, wide).keys() & (
+                narrow[arithmetic.key].spreads if len(whole) == 2 else _long(a)
+            ):
+                return narrow[arithmetic.key]
+        return next(filter(None, whole), None) or _wider(sides[0], sides[1])
+    found = sides[0] or sides[1] or envelope_among(first, arithmetic) or envelope_among(second, arithmetic)
+    if found and any(
+        arithmetic.bound_key in own and not side for side, own in zip(sides, (first, second), strict=True)
+    ):
+        # One run was right to its last digits, with no noisy run. Then the fixed rule holds for both.
+        still = {name: _with_sigma(s, np.zeros(s.sigma.data.size)).sigma for name, s in found.spreads.items()}
+        return replace(
+            found, rough={name: RoughSpread(moved, None) for name, moved in still.items()} | found.rough
+        )
+    return found or Envelope()
+
+
+def _long(envelopes: Envelopes) -> set[str]:
+    """The outputs that have enough elements for their noise to be the same in any two measurements."""
+    spreads = (item for key in envelopes for item in envelopes[key].spreads.items())
+    return {name for name, spread in spreads if spread.sigma.data.size >= _ENOUGH_ELEMENTS}
+
+
+def _wider(first: Envelope, second: Envelope) -> Envelope:
+    shared = {
+        n: s
+        for n, s in second.spreads.items()
+        if n in first.spreads and _fit(s.sigma, first.spreads[n].sigma)
+    }
+    sigmas = {n: np.maximum(s.sigma.values(), first.spreads[n].sigma.values()) for n, s in shared.items()}
+    return Envelope(
+        first.spreads | {name: _with_sigma(shared[name], sigma) for name, sigma in sigmas.items()}
+    )
 
 
 def growth(stored: Envelopes, computed: Envelopes) -> dict[str, float]:

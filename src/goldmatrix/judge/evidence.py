@@ -38,6 +38,10 @@ class Expected:
     inputs: str = ""
     source: str = ""
     stack: Stack = field(default_factory=dict)
+    draws: str = ""  # the digest of the values from torch's generator that it was computed with
+
+    def has_other_draws(self, run: "Produced | Ending") -> bool:
+        return isinstance(run, Produced) and bool(self.draws and run.draws and self.draws != run.draws)
 
     def is_current(self, produced: Produced) -> bool:
         return (self.inputs, self.source) == (produced.inputs, produced.source)
@@ -75,6 +79,8 @@ class Evidence:
     stored_envelopes: Mapping[str, Envelope] = field(default_factory=dict)
     computed: Expected | None = None  # the reference that this run computed, from today's code
     computed_envelopes: Mapping[str, Envelope] = field(default_factory=dict)
+    # If the run drew other values than the stored reference: today's reference for the stored draws.
+    control: Tensors | None = None
     load_replay: Callable[[], Replay | None] = lambda: None
     # The replay's decisions were recorded in a second run. These are its outputs, if they have other bits.
     rerun_outputs: Tensors | None = None
@@ -87,6 +93,10 @@ class Evidence:
             return False
         same_reference = self.stored is None or self.stored.digest == golden.reference
         return not run.has_reference or (same_reference and golden.is_current(run))
+
+    @property
+    def has_other_draws(self) -> bool:
+        return self.stored is not None and self.stored.has_other_draws(self.run)
 
     def without_golden(self) -> "Evidence":
         return dataclasses.replace(self, golden=None)

@@ -30,13 +30,28 @@ FIXED_TOLERANCE = (
     "There is no measurement of how far rounding moves this case's outputs, "
     "so the fixed rule in tolerances.yaml was used."
 )
+ONLY_DRAWS = (
+    "it returns only what it drew or sampled, and its reference is given those same values. "
+    "Return what it computed too, such as the logits. To test the generator itself, set reference=None and "
+    "record it"
+)
+OTHER_DRAWS = (
+    "It got other random values than when it was recorded, so only a reference for its own values judged it."
+)
+CHANGED_IN_FLOAT64 = (
+    "This run got other random values than the recording. But given the recorded ones, today's code doesn't "
+    "give the recorded reference in float64, so code or data that the case imports has changed. "
+    "If that was on purpose, run update-golden with --new-reference --reason TEXT."
+)
+HOW_TO_FOLLOW = "Make the case follow t.dtype, or give @case(reference=...) another function or None."
 HOW_TO_ALLOW = 'call t.allow("empty") or t.allow("nonfinite") in the case'
 
 
-def agreement(comparisons: Sequence[Comparison]) -> str:
+def agreement(comparisons: Sequence[Comparison], *, is_bound: bool = False) -> str:
     worst = max(comparison.margin for comparison in comparisons)
     evidence = " and the ".join(dict.fromkeys(comparison.against for comparison in comparisons))
-    return f"agrees with the {evidence}; the largest error is {worst:.0%} of its limit"
+    share = f"at most {worst:.0%}" if is_bound else f"{worst:.0%}"
+    return f"agrees with the {evidence}; the largest error is {share} of its limit"
 
 
 def vagueness(comparisons: Sequence[Comparison], dtype: str) -> str:
@@ -79,9 +94,16 @@ def reference_failure(run: Produced) -> str:
             f"the case ran, but goldmatrix could not compute its float64 reference: {run.reference_fault}\n"
             "That is no fault of the case. Until it is mended, give @case(reference=...) a formula or None."
         )
+    return f"its float64 reference failed: {run.reference_fault}\n{HOW_TO_FOLLOW}"
+
+
+def no_control(run: Produced) -> str:
+    if run.reference_fault:
+        return reference_failure(run)
     return (
-        f"its float64 reference failed: {run.reference_fault}\n"
-        "Make the case follow t.dtype, or give @case(reference=...) another function or None."
+        "it draws random values in other shapes or with other options than when it was recorded, so nothing "
+        "shows that its code is the same. If that is meant, run update-golden with "
+        "--new-reference --reason TEXT"
     )
 
 

@@ -9,7 +9,7 @@ from goldmatrix.core.cell import EFFECTIVE_PRECISIONS, Target
 from goldmatrix.core.yamlfile import Many, Section, Words, format_up_to, one_of
 from goldmatrix.judge.wildcards import matches, matches_case
 from goldmatrix.portable.arithmetic import Arithmetic
-from goldmatrix.portable.limits import ELEMENT_SIGMAS, RMS_SIGMAS
+from goldmatrix.portable.limits import ELEMENT_SIGMAS, RMS_SIGMAS, Factors
 from goldmatrix.portable.tensors import DTYPES, FLOATS
 
 
@@ -73,6 +73,10 @@ class Limits(Section):
     element: Annotated[float, Field(gt=0)] = ELEMENT_SIGMAS
     rms: Annotated[float, Field(gt=0)] = RMS_SIGMAS
     inconclusive: Annotated[float, Field(gt=0)] = 0.25
+
+    @property
+    def factors(self) -> Factors:
+        return Factors(self.element, self.rms, self.inconclusive)
 
 
 class Policy(Section):

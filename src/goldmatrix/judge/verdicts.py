@@ -12,7 +12,7 @@ from goldmatrix.judge.evidence import Ending, Evidence, Expected, Stack
 from goldmatrix.judge.known_issues import Failure
 from goldmatrix.judge.outputs import Judge, sensitivity_of
 from goldmatrix.portable.arithmetic import Arithmetic
-from goldmatrix.portable.envelope import Envelope
+from goldmatrix.portable.envelope import Envelope, Replay
 from goldmatrix.portable.protocol import INVARIANTS_OUTPUT
 from goldmatrix.portable.tensors import Tensor, Tensors
 
@@ -71,8 +71,10 @@ def replay_reach(evidence: Evidence, result: CaseResult) -> list[float]:
     A replay is needed if flips made the limits wide, or if a flip that they don't allow for may be the fault.
     """
     run = evidence.run
-    if isinstance(run, Ending) or run.second_look or run.second_look_fault:
+    if isinstance(run, Ending) or run.second_look_fault:
         return []
+    if replay := evidence.load_replay():
+        return (replay.reach or []) if replay.is_trial and _passes_trial(evidence, run, replay) else []
     if "reference" not in result.evidence or result.verdict == "identical":
         return []
     if evidence.computed and not (evidence.stored and evidence.stored.is_current(run)):
@@ -84,9 +86,17 @@ def replay_reach(evidence: Evidence, result: CaseResult) -> list[float]:
     return (envelope.reach or []) if is_doubtful else []
 
 
+def _passes_trial(evidence: Evidence, run: Produced, replay: Replay) -> bool:
+    trusting = dataclasses.replace(evidence, load_replay=lambda: dataclasses.replace(replay, is_trial=False))
+    return not all(check.fails for check in _checks(trusting, run) if check.against == "reference")
+
+
 def envelope_of(evidence: Evidence, arithmetic: Arithmetic | None = None) -> Envelope:
     """For the cell's own arithmetic, unless another is given."""
     arithmetic = arithmetic or evidence.setting.policy.arithmetic_of(evidence.setting.target)
+
+    if evidence.has_other_draws:
+        return envelopes.for_other_draws(arithmetic, evidence.stored_envelopes, evidence.computed_envelopes)
 
     def is_credible(name: str, sigma: Tensor) -> bool:
         sides = (evidence.stored, evidence.computed, evidence.golden)
@@ -138,7 +148,14 @@ def _of_outputs(evidence: Evidence, run: Produced, thorough: bool) -> CaseResult
     else:
         if evidence.stored and evidence.stored.inputs != run.inputs:  # another target has recorded an edit
             evidence = dataclasses.replace(evidence, stored=None, stored_envelopes={})
-        if checks := _checks(evidence, run):
+        if evidence.has_other_draws and not (evidence.control and evidence.computed):
+            result.verdict, result.reason = "unproved", reasons.no_control(run)
+        elif changed := _changed_in_float64(evidence, run):
+            result.verdict = "stale" if changed.is_outdated else "failed"
+            result.evidence, result.comparisons = ["reference"], changed.comparisons
+            result.reason, result.notes = sentences.faults(changed.comparisons), [reasons.CHANGED_IN_FLOAT64]
+            result.margin = max(comparison.severity for comparison in changed.comparisons)
+        elif checks := _checks(evidence, run):
             _conclude(result, evidence, run, checks)
             _describe(evidence, checks, thorough)
         else:
@@ -148,9 +165,26 @@ def _of_outputs(evidence: Evidence, run: Produced, thorough: bool) -> CaseResult
     return result
 
 
+def _changed_in_float64(evidence: Evidence, run: Produced) -> _Check | None:
+    """With other draws only today's reference can judge, so that must be the recorded one for its draws."""
+    if not (evidence.has_other_draws and evidence.stored and evidence.control):
+        return None
+    setting, kept = evidence.setting, evidence.stored_envelopes
+    envelope = envelopes.envelope_among(kept, setting.policy.arithmetic_of(setting.target))
+    envelope = envelope or next((kept[key] for key in kept if Arithmetic.of_key(key)), Envelope())
+    judge = Judge(setting.policy, setting.target, evidence.case_id, run.dtype, envelope)
+    comparisons = judge.compare(evidence.control, evidence.stored.tensors, "reference")
+    check = _Check("reference", evidence.stored, judge, comparisons, not evidence.stored.is_current(run))
+    return check if check.fails else None
+
+
 def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
     """Against the golden, and then against the one reference that decides."""
     golden, stored, computed = evidence.golden, evidence.stored, evidence.computed
+    if evidence.has_other_draws and computed:
+        return [_check(evidence, run, "reference", computed)]
+    if golden and golden.has_other_draws(run):
+        golden = None
     reference = None
     # An edit may have changed the right answer, so today's reference can fail the case. It can't pass it.
     if computed and not (stored and stored.is_current(run)):
@@ -194,6 +228,8 @@ def _check(evidence: Evidence, run: Produced, against: Against, expected: Expect
     envelope, rerun = envelope_of(evidence), evidence.rerun_outputs
     if replay and (tighter := envelopes.after_replay(envelope, replay)) is not None:
         check = under(tighter, replay.shifts, evidence.outputs)
+        if replay.is_trial and not check.fails:
+            return under(envelope, {}, evidence.outputs)
         # If the rerun passes and the first run fails, the rerun may have taken other branches.
         if not (check.fails and rerun is not None and not under(tighter, replay.shifts, rerun).fails):
             return check
@@ -217,6 +253,8 @@ def _decide(
     evidence: Evidence, run: Produced, checks: Sequence[_Check], comparisons: Sequence[Comparison]
 ) -> tuple[Verdict, str]:
     if failing := [check for check in checks if check.fails]:
+        if evidence.stored and evidence.stored.draws and not run.draws and run.reference_fault_is_ours:
+            return "unproved", reasons.reference_failure(run)  # it may only have drawn other values
         if all(check.is_outdated for check in failing):
             return "stale", f"{reasons.outdated(evidence, run)}\n{sentences.faults(comparisons)}"
         return "failed", sentences.faults(comparisons)
@@ -226,12 +264,14 @@ def _decide(
     last = checks[-1].comparisons
     if unchecked := [comparison.output for comparison in last if comparison.is_unchecked]:
         return "unproved", reasons.no_limit(unchecked)
+    if run.returns_draws and checks[0].expected is evidence.computed:
+        return "unproved", reasons.ONLY_DRAWS
     is_rerun = checks[0].expected is evidence.computed and run.reference and run.reference.is_rerun
     if is_rerun and evidence.setting.runs_cpu_kernels:
         return "unproved", reasons.SAME_KERNELS
     if any(comparison.inconclusive for comparison in last):
         return "inconclusive", reasons.vagueness(last, run.dtype)
-    return "close" if evidence.golden else "new", reasons.agreement(comparisons)
+    return "close" if evidence.golden else "new", reasons.agreement(comparisons, is_bound=run.is_screened)
 
 
 def _without_comparison(result: CaseResult, evidence: Evidence, run: Produced) -> None:
@@ -252,7 +292,13 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
     stack = evidence.setting.stack
     if failed and golden and golden.knows(run):
         notes.append("These bits were recorded, but the reference has changed since, and contradicts them.")
-    elif golden and stack and stack in golden.stacks and golden.is_current(run):
+    elif (
+        golden
+        and stack in golden.stacks
+        and stack
+        and golden.is_current(run)
+        and not golden.has_other_draws(run)
+    ):
         if failed:
             notes.append(reasons.SAME_STACK)
         elif result.verdict == "close":
@@ -264,6 +310,8 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
     if failed and last.judge.shifts and (replay := evidence.load_replay()) and replay.refused:
         decisions = sentences.counted(replay.refused, "decision")
         notes.append(f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like.")
+    if evidence.has_other_draws or (golden and golden.has_other_draws(run)):
+        notes.append(reasons.OTHER_DRAWS)
     if run.absent:
         notes.append(f"These outputs are None, so they were not compared: {sentences.some(run.absent)}.")
     if run.second_look_fault:
@@ -292,7 +340,10 @@ def _blame_tf32(result: CaseResult, evidence: Evidence, check: _Check) -> None:
         return
     if check.expected is evidence.computed:
         evidence = evidence.without_records()
-    if not (envelope := envelope_of(evidence, other)):
+    sketches = (
+        side.get(other.sketch_key) for side in (evidence.stored_envelopes, evidence.computed_envelopes)
+    )
+    if not (envelope := envelope_of(evidence, other) or next(filter(None, sketches), None)):
         return
     judge = dataclasses.replace(check.judge, envelope=envelope, shifts={})
     otherwise = judge.compare(evidence.outputs, check.expected.tensors, "reference")

@@ -33,7 +33,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def golden(request: pytest.FixtureRequest) -> Golden:
-    """golden.check(tensors) compares the tensors with their golden for this architecture."""
+    """golden.check_call(function, *args) judges a call's outputs, and golden.check(tensors) any tensors."""
     return Golden(request.node)
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import pytest
@@ -18,12 +18,13 @@ from goldmatrix.core.results import TENSORS_FOLDER, CellResult, Gates
 from goldmatrix.core.sentences import printable
 from goldmatrix.goldens.recorder import Recorder
 from goldmatrix.goldens.update import arithmetics_to_store, stamp_of
-from goldmatrix.judge.reasons import HOW_TO_ALLOW
+from goldmatrix.judge.reasons import HOW_TO_ALLOW, HOW_TO_FOLLOW, INPUTS_WITHOUT_EDIT
+from goldmatrix.plugin.call import Call
 from goldmatrix.plugin.config import PluginConfig, in_pytest_options
 from goldmatrix.plugin.in_process import InProcessWorker, judge_case
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.portable.protocol import CaseInfo, Order, Outcome
-from goldmatrix.portable.tensors import DTYPES, Array, Tensors, blank, save
+from goldmatrix.portable.tensors import DTYPES, FLOATS, Array, Tensors, blank, save
 from goldmatrix.project.project import Project
 from goldmatrix.report import wording
 from goldmatrix.run.context import RunContext
@@ -38,6 +39,13 @@ from goldmatrix.worker.devices.fingerprint import fingerprint
 from goldmatrix.worker.devices.switches import precision_in_force
 
 Arrays = dict[str, Array]
+_ADVICE_FOR_CALLS = {
+    HOW_TO_ALLOW: 'use golden.check with allow="empty" or allow="nonfinite"',
+    HOW_TO_FOLLOW: "Pass every tensor and module that it uses as an argument, or use golden.check.",
+    INPUTS_WITHOUT_EDIT: "Its arguments have other options or shapes, or its large weights have changed.",
+    "other random values": "other arguments or random values",
+    "run update-golden with ": "run pytest --update-golden with ",
+}
 
 
 @dataclasses.dataclass
@@ -117,6 +125,7 @@ class Checker:
         dtype: object,
         device: "torch.device | str | None",
         allow: Iterable[str],
+        autocasts: Iterable[tuple[str, str]],
     ) -> Checked:
         precision = str(dtype or "float64").removeprefix("torch.")
         try:
@@ -133,14 +142,39 @@ class Checker:
         given = [value for _, value in named if isinstance(value, torch.Tensor)]
         devices = [torch.device(device)] if device else [tensor.device for tensor in given]
         kinds = [found.type for found in devices if found.type != "cpu"] or ["cpu"]
-        if unknown := [kind for kind in kinds if kind not in KINDS]:
-            message = f"goldmatrix has no goldens for {unknown[0]}, only for CPUs and GPUs"
-            return Checked("error", True, [message], case_id)
-        info = CaseInfo(case_id, precision, "", False, None, 1)
-        checked = self._judge(info, _with_current_settings(kinds[0]), lambda _: outcome)
+        narrow = [name for kind, name in autocasts if kind == kinds[0] and name in FLOATS]
+        if narrow and dtype is None:
+            precision = min(narrow, key=FLOATS.__getitem__)
+        checked = self._judge_on(
+            kinds[0], CaseInfo(case_id, precision, "", False, None, 1), lambda _: outcome
+        )
         advice = 'add allow="empty" or allow="nonfinite"'
         checked.lines = [line.replace(HOW_TO_ALLOW, advice) for line in checked.lines]
         return checked
+
+    def prepare(
+        self,
+        case_id: str,
+        function: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> Call:
+        return Call(case_id, function, args, kwargs, self._tensors)
+
+    def check_call(self, call: Call) -> Checked:
+        checked = self._judge_on(call.device, call.case.info(), call.execute)
+        for advice, own in _ADVICE_FOR_CALLS.items():
+            checked.lines = [line.replace(advice, own) for line in checked.lines]
+        if checked.has_wrong_numbers and checked.word == "failed":
+            checked.recording_options = "--update-golden --golden-new-reference --golden-reason WHY"
+        return checked
+
+    def _judge_on(self, kind: str, info: CaseInfo, execute: Callable[[Order], Outcome]) -> Checked:
+        if kind not in KINDS:
+            return Checked(
+                "error", True, [f"goldmatrix has no goldens for {kind}, only for CPUs and GPUs"], info.id
+            )
+        return self._judge(info, _with_current_settings(kind), execute)
 
     def _judge(self, info: CaseInfo, found: Fingerprint, execute: Callable[[Order], Outcome]) -> Checked:
         try:

@@ -1,12 +1,16 @@
 """Counts a pytest session's checks. With --update-golden, the main process records them at the end."""
 
+import contextlib
 import functools
+import sys
 from collections import Counter
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from goldmatrix.core.files import short_path
+from goldmatrix.plugin.autocast import noting_autocast
 from goldmatrix.plugin.config import PluginConfig, in_pytest_options
 
 if TYPE_CHECKING:
@@ -17,6 +21,10 @@ SESSION = pytest.StashKey["GoldenSession"]()
 CHECKS = pytest.StashKey[list[tuple[str, str]]]()
 
 
+def _has_checks(item: pytest.Item) -> bool:
+    return "golden" in getattr(item, "fixturenames", ())
+
+
 class GoldenSession:
     def __init__(self, config: pytest.Config) -> None:
         self.config = PluginConfig(config)
@@ -24,12 +32,38 @@ class GoldenSession:
         self._cells: dict[str, list[str]] = {}  # by test
         self._not_passed: set[str] = set()
         self._proves: dict[str, bool] = {}  # by file: whether any of its checks was conclusive
+        self._autocasts: dict[str, set[tuple[str, str]]] = {}  # by test or by fixture
+        self._has_checks = False
 
     @functools.cached_property
     def checker(self) -> "Checker":
         from goldmatrix.plugin.checker import Checker
 
         return Checker(self.config)
+
+    def autocasts_of(self, item: pytest.Item) -> set[tuple[str, str]]:
+        """The devices and dtypes of the autocast regions that the test and its fixtures have entered."""
+        owners = [item.nodeid, *getattr(item, "fixturenames", ())]
+        return {region for owner in owners for region in self._autocasts.get(owner, ())}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
+        with self._noting_autocast(fixturedef.argname, self._has_checks):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self._noting_autocast(item.nodeid, _has_checks(item)):
+            return (yield)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._has_checks = any(map(_has_checks, session.items))
+
+    def _noting_autocast(self, owner: str, is_wanted: bool) -> contextlib.AbstractContextManager[None]:
+        if not (is_wanted and hasattr(sys.modules.get("torch"), "autocast")):
+            return contextlib.nullcontext()
+        self._autocasts[owner] = set()
+        return noting_autocast(self._autocasts[owner])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-# Raise this whenever worker/reference would measure other envelopes for the same case.
+# Raise this when the judge needs something that stored envelopes lack.
 ENVELOPE_METHOD = 2
+BOUND_SUFFIX, SKETCH_SUFFIX = "-bound", "-sketch"
 
 
 class Arithmetic(NamedTuple):
@@ -42,6 +43,16 @@ class Arithmetic(NamedTuple):
     @property
     def rough_key(self) -> str:
         return self.rough_keys[0]
+
+    @property
+    def bound_key(self) -> str:
+        """Limits that its envelope's can only exceed. They serve one run's outputs, and are never stored."""
+        return self.key + BOUND_SUFFIX
+
+    @property
+    def sketch_key(self) -> str:
+        """A guess at its envelope from a few runs. It tells whether TF32 would explain a failure."""
+        return self.key + SKETCH_SUFFIX
 
     @classmethod
     def of_key(cls, key: str) -> Arithmetic | None:

@@ -7,7 +7,7 @@ named tensors. Locks pin the digests of those, so their names and dtypes must no
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
@@ -91,18 +91,37 @@ class Replay:
     accepted: int = 0  # flips that rounding can explain
     refused: int = 0
     reach: list[float] | None = None  # that it was allowed
+    is_trial: bool = False  # it accepted flips by their reach alone, so it can only confirm a failure
 
     def to_tensors(self) -> dict[str, Tensor]:
         return {
             **{f"shift/{name}": shift for name, shift in self.shifts.items()},
             "flips": _tensor([self.accepted, self.refused], "int64"),
             "reach": _tensor(self.reach, "float64"),
+            "trial": _tensor(self.is_trial, "bool"),
         }
 
     @classmethod
     def from_tensors(cls, tensors: Tensors) -> Replay:
         accepted, refused = tensors["flips"].data.tolist()
-        return cls(_by_output(tensors, "shift"), accepted, refused, _reach(tensors))
+        is_trial = "trial" in tensors and bool(tensors["trial"].data)
+        return cls(_by_output(tensors, "shift"), accepted, refused, _reach(tensors), is_trial)
+
+
+def of_all_ranks(each: Sequence[Tensors]) -> dict[str, Tensor]:
+    """Joins the ranks' envelopes, or their replays. An output ``y`` of rank 1 becomes ``rank1.y``."""
+    joined = {
+        name.replace("/", f"/rank{rank}.", 1): tensor
+        for rank, tensors in enumerate(each)
+        for name, tensor in tensors.items()
+    }
+    for name in joined.keys() & {"jumps", "flips"}:
+        joined[name] = _tensor(sum(tensors[name].data for tensors in each), "int64")
+    if "reach" in joined:
+        reaches = [_reach(tensors) or [0.0] for tensors in each]
+        are_alike = len(set(map(len, reaches))) == 1
+        joined["reach"] = _tensor(np.max(reaches, 0) if are_alike else [max(map(max, reaches))], "float64")
+    return joined
 
 
 def _by_output(tensors: Tensors, kind: str) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from goldmatrix.portable.tensors import FLOATS, Array
 ELEMENT_SIGMAS, RMS_SIGMAS = 10, 3
 # The squares of numbers in this range are ordinary float32 numbers.
 SQUARABLE = (1e-15, 1e15)
+
+
+class Factors(NamedTuple):
+    """The ``limits`` of tolerances.yaml."""
+
+    element: float = ELEMENT_SIGMAS
+    rms: float = RMS_SIGMAS
+    inconclusive: float = 0.25
 
 
 def rms_share(freedom: float, of_many: float = RMS_SIGMAS / ELEMENT_SIGMAS) -> float:
@@ -35,6 +44,13 @@ def derived_limits(sigma: Array, size: Array, dtype: str, sigmas: float, share: 
     if dtype != "float16":  # hardware may flush subnormals to zero, but not those of float16
         limits += form.smallest_normal / share
     return limits
+
+
+def margin(errors: Array, limits: Array, share: float) -> float:
+    """The largest error over its limit, or the RMS of those ratios over ``share``, if that is more."""
+    with np.errstate(all="ignore"):
+        margins = np.where(np.isinf(limits) | (errors == 0), 0, errors / limits)
+        return float(max(margins.max(), math.sqrt(np.square(margins).mean()) / share))
 
 
 def _hypot(a: Array, b: Array) -> Array:

@@ -11,6 +11,7 @@ from typing import Any, Literal, Mapping, NamedTuple, Sequence, Union
 
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.fingerprint import Fingerprint
+from goldmatrix.portable.limits import Factors
 
 JOB_FILE = "job.json"
 ORDERS_FILE = "orders.json"
@@ -35,6 +36,9 @@ class Job:
     pythonpath: list[str]
     tensors: str  # the folder for outputs
     emulated: str = ""  # the architecture of a GPU that the CPU stands in for
+    # The folders in which workers keep these between runs, if any.
+    envelopes: str = ""
+    compiled: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,16 +57,28 @@ class Order:
     seconds: float
     task: Literal["run", "reference", "float64", "record", "replay", "trace"] = "run"
     arithmetics: Sequence[Arithmetic] = ()
-    decisions: str = ""  # for a replay: their digest
-    reach: Sequence[float] = ()  # for a replay: as in Envelope
+    factors: Factors = Factors()  # noqa: RUF009
+    finds_draws: bool = False  # for a run: it must also record what the case draws from torch's generator
+    # The texts below are the digests of tensors in the run's folder.
+    draws: str = ""  # for the tasks in float64
+    # These are for a reference.
+    sketched: Sequence[Arithmetic] = ()
+    screened: str = ""  # outputs that need no whole envelope, if they pass a bound for the first arithmetic
+    stored_draws: str = ""  # it must also compute the outputs for these
+    # These are for a replay.
+    decisions: str = ""
+    reach: Sequence[float] = ()  # as in Envelope
+    is_trial: bool = False  # as in Replay
     # These are for a trace.
     failed: bool = False  # it must then check whole modules too, if no operator is wrong
     is_vague: bool = False  # it must then write a script for the least precise step, if none is wrong
-    sigmas: Sequence[float] = ()  # the limits of tolerances.yaml: for an element, and for the RMS
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Order:
-        return cls(**{**fields, "arithmetics": [Arithmetic(*values) for values in fields["arithmetics"]]})
+        lists = {
+            name: [Arithmetic(*values) for values in fields[name]] for name in ("arithmetics", "sketched")
+        }
+        return cls(**{**fields, **lists, "factors": Factors(*fields["factors"])})
 
 
 class CaseInfo(NamedTuple):
@@ -117,6 +133,12 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Advanced:
+    case: str
+    share: float  # of its order that is done
+
+
+@dataclass(frozen=True)
 class Outcome:
     case: str
     # ok, skipped, no-kernel, invariant, raised, crash or timeout; for a reference, also our-fault
@@ -129,6 +151,11 @@ class Outcome:
     figures: dict[str, float | str] = field(default_factory=dict)
     invariants: int = 0  # how many were checked
     decisions: str = ""
+    draws: str = ""  # their digest, if the outputs depend on any
+    has_drawn_inputs: bool = False  # it gave t.tensor or t.module values of its own, which may be draws
+    returns_draws: bool = False  # its outputs are nothing but those, or samples
+    draws_fault: str = ""  # why a reference can't be given them
+    control: str = ""  # the digest of a reference's outputs for the order's stored draws
     trace: Trace | None = None
     blank: Sequence[str] = ()  # the outputs that hold no finite value, though the case doesn't allow that
     absent: Sequence[str] = ()  # the outputs that are None
@@ -137,8 +164,8 @@ class Outcome:
     is_rerun: bool = False  # the reference ran in the case's own dtypes, so on the kernels under test
 
 
-Event = Union[Ready, Refused, Started, Outcome]
-_EVENTS = {kind.__name__: kind for kind in (Ready, Refused, Started, Outcome)}
+Event = Union[Ready, Refused, Started, Advanced, Outcome]
+_EVENTS = {kind.__name__: kind for kind in (Ready, Refused, Started, Advanced, Outcome)}
 
 
 def event_to_json(event: Event) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +23,7 @@ from goldmatrix.core.sentences import counted
 from goldmatrix.judge import Ending, replay_reach, verdict
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.portable.protocol import CaseInfo, Order, Outcome, Ready
-from goldmatrix.run.branch_replay import replay_branches
+from goldmatrix.run.branch_replay import BranchReplayer, Wish
 from goldmatrix.run.case_selection import check_selection
 from goldmatrix.run.context import RunContext
 from goldmatrix.run.deleted_cases import gone_cases
@@ -35,6 +36,8 @@ from goldmatrix.runtimes import short_digest
 _EMULATION_SLOWDOWN = 30
 # Slurm kills a job 30 s after SIGTERM, and the results must be written by then.
 _SECONDS_TO_JUDGE_WHEN_STOPPED = 5
+_MOST_EARLY_FAILURES = 10
+_TOO_OLD_TO_DRAW = "it draws from torch's generator, and only torch 2.0 or later shows the values"
 _IDLE_GPU = "its work never touched the GPU, so it says nothing about it. Compute on t.device"
 
 
@@ -52,7 +55,8 @@ class CellRun:
         self._outcomes: dict[str, Outcome] = {}
         self._produced: dict[str, Produced] = {}
         self._verdicts: dict[str, CaseResult | Unjudged] = {}
-        self._reaches: dict[str, list[float]] = {}  # of the cases that wait for a branch replay
+        self._wishes: dict[str, Wish] = {}  # of the cases that wait for a branch replay
+        self._failures = 0
         self._problems: list[str] = []
         self._did_all_stages = False
 
@@ -88,7 +92,7 @@ class CellRun:
             if outcome.status == "ok":
                 self._produced[info.id] = Produced(
                     digest=outcome.digest,
-                    inputs=outcome.inputs,
+                    inputs=self._inputs(outcome),
                     source=info.source,
                     dtype=info.dtype,
                     has_reference=info.has_reference,
@@ -97,14 +101,18 @@ class CellRun:
                     blank=list(outcome.blank),
                     absent=list(outcome.absent),
                     ways=list(map(list, outcome.ways)),
+                    draws=outcome.draws,
+                    returns_draws=outcome.returns_draws,
+                    reference_fault=(fault := self._draws_fault(outcome)),
+                    reference_fault_is_ours=bool(fault),
                 )
             self._outcomes[info.id] = outcome
-            self._judge_if_settled(outcome)
-            self._progress.advance("cases", len(self._outcomes), len(self._cases))
+            self._judge_at_once(info.id)
+            self._progress.advance(info.id)
 
         def choose_the_rest(ready: Ready) -> list[Order]:
             self._prove(ready.fingerprint)
-            return [Order(case.id, self._time_limit(case)) for case in self._on_several_gpus()]
+            return list(map(self._order, self._on_several_gpus()))
 
         with self._workers.in_cell("cases") as worker:
             carry_out(worker.work(self._choose_cases, record))
@@ -112,13 +120,23 @@ class CellRun:
             with self._workers.in_cell("gpus", max(case.gpus for case in rest)) as worker:
                 carry_out(worker.work(choose_the_rest, record))
 
-    def _judge_if_settled(self, outcome: Outcome) -> None:
-        """Judges known bits while the worker runs the next case. An update may yet need their reference."""
-        produced, loader = self._produced.get(outcome.case), self._loader
-        if not (produced and loader and self._context.references.recording is None):
+    def _judge_at_once(self, case_id: str) -> None:
+        """Judges a case that needs nothing more, while the workers go on. So a failure shows early."""
+        produced, loader, references = self._produced.get(case_id), self._loader, self._context.references
+        if loader is None or sys.exception():  # an interrupted run judges only for as long as it has time
             return
-        if (evidence := loader.evidence(outcome.case, produced)).is_settled:
-            self._verdicts[outcome.case] = _measured(verdict(evidence), outcome)
+        is_settled = (
+            produced and references.recording is None and loader.evidence(case_id, produced).is_settled
+        )
+        if is_settled:
+            self._give_verdict(case_id)
+        elif not (produced and references.is_owed(case_id, produced, loader)) and self._context.turn.acquire(
+            False
+        ):
+            try:
+                self._give_verdict(case_id)
+            finally:
+                self._context.turn.release()
 
     def _on_several_gpus(self) -> list[CaseInfo]:
         """The cases that need several GPUs, and can have them. They get a worker of their own."""
@@ -151,7 +169,33 @@ class CellRun:
             endings |= {case_id: Ending("gone") for case_id in gone if options.wants_case(case_id)}
         self._verdicts |= {i: verdict(loader.evidence(i, ending)) for i, ending in endings.items()}
         later = set(self._on_several_gpus())
-        return [Order(case.id, self._time_limit(case)) for case in self._cases.values() if case not in later]
+        self._progress.begin("cases" if len(self._cases) > 1 else "running the case", len(self._cases))
+        return [self._order(case) for case in self._cases.values() if case not in later]
+
+    def _order(self, case: CaseInfo) -> Order:
+        """A case that was recorded without draws is not searched for them again, until it is edited."""
+        assert self._loader is not None
+        stored = self._loader.stored_reference(case.id)
+        has_none = (
+            stored
+            and not stored.draws
+            and stored.source == case.source
+            and not self._context.references.renew
+        )
+        return Order(case.id, self._time_limit(case), finds_draws=case.has_reference and not has_none)
+
+    def _draws_fault(self, outcome: Outcome) -> str:
+        assert self._loader is not None
+        stored = None if self._loader.has_dispatch_modes else self._loader.stored_reference(outcome.case)
+        return _TOO_OLD_TO_DRAW if stored and stored.draws else outcome.draws_fault
+
+    def _inputs(self, outcome: Outcome) -> str:
+        """Seeded weights are inputs too. If a stack draws others, the case is still the recorded one."""
+        assert self._loader is not None
+        stored = self._loader.stored_reference(outcome.case) if outcome.draws else None
+        if stored and stored.draws and stored.draws.digest != outcome.draws and outcome.has_drawn_inputs:
+            return stored.inputs if stored.source == self._cases[outcome.case].source else outcome.inputs
+        return outcome.inputs
 
     def _time_limit(self, case: CaseInfo) -> float:
         slowdown = _EMULATION_SLOWDOWN if self._cell.emulated else 1
@@ -195,7 +239,7 @@ class CellRun:
         with self._context.turn:
             self._project.archive.prefetch(s for i, run in waiting.items() for s in loader.downloads(i, run))
             self._context.references.supply(
-                waiting, loader, self._workers.runtime.name, workers, self._progress
+                waiting, loader, self._workers.runtime.name, workers, self._progress, self._give_verdict
             )
 
     def _waiting(self) -> list[str]:
@@ -205,15 +249,26 @@ class CellRun:
         if self._loader is None:
             return
         with self._context.turn:
-            for case_id in self._waiting():
+            self._progress.begin("verdicts", len(waiting := self._waiting()))
+            for case_id in waiting:
                 if time.monotonic() > deadline:
                     return
-                try:
-                    self._verdicts[case_id] = self._verdict(self._loader, self._outcomes[case_id])
-                except UnavailableError as error:
-                    self._verdicts[case_id] = Unjudged(id=case_id, reason=str(error))
-                    self._problems.append(str(error))
-                self._progress.advance("verdicts", len(self._verdicts), len(self._outcomes))
+                self._give_verdict(case_id)
+                self._progress.advance()
+
+    def _give_verdict(self, case_id: str) -> None:
+        assert self._loader is not None
+        try:
+            result = self._verdict(self._loader, self._outcomes[case_id])
+        except UnavailableError as error:
+            result = Unjudged(id=case_id, reason=str(error))
+            self._problems.append(str(error))
+        self._verdicts[case_id] = result
+        is_certain = case_id not in self._wishes and self._context.references.recording is None
+        if is_certain and isinstance(result, CaseResult) and result.verdict in ("failed", "error"):
+            self._failures += 1
+            if self._failures <= _MOST_EARLY_FAILURES:
+                self._progress.say(f"{result.verdict} {case_id}")
 
     def _verdict(self, loader: EvidenceLoader, outcome: Outcome) -> CaseResult | Unjudged:
         produced, references = self._produced.get(outcome.case), self._context.references
@@ -226,38 +281,41 @@ class CellRun:
             is_replaced = references.recording is not None and (references.renew or result.verdict == "stale")
             decisive = evidence.without_records() if is_replaced and evidence.computed else evidence
             if reach := replay_reach(decisive, result if decisive is evidence else verdict(decisive)):
-                self._reaches[outcome.case] = reach
+                info = self._cases[outcome.case]
+                has_failed = any(comparison.fault for comparison in result.comparisons)
+                self._wishes[info.id] = Wish(
+                    reach, has_failed, produced.draws, self._time_limit(info), info.gpus
+                )
         return _measured(result, outcome)
 
     def _replay_branches(self) -> None:
         assert self._loader is not None
-        if not self._reaches:
-            return
-        found: Mapping[str, BranchReplay | str] = dict.fromkeys(self._reaches, "it needs torch 2.0 or later")
-        if self._loader.has_dispatch_modes:
-            cases = counted(len(found), "case")
+        limit = self._project.local.worker.reference_timeout
+        replayer = BranchReplayer(self._workers, self._on_cpu, self._loader.arithmetic, limit, self._progress)
+        if self._wishes and self._loader.has_dispatch_modes:
+            cases = counted(len(self._wishes), "case")
             self._progress.say(
                 f"checking {cases} for values that rounding moved across a ReLU, a max or a tie"
             )
-            found = replay_branches(
-                {case_id: self._time_limit(self._cases[case_id]) for case_id in found},
-                self._reaches,
-                self._loader.arithmetic,
-                self._workers.in_cell("decisions"),
-                self._on_cpu("replays", found),
-                self._project.local.worker.reference_timeout,
+        while self._wishes:  # a trial that doesn't confirm a failure is followed by a whole replay
+            found: Mapping[str, BranchReplay | str] = dict.fromkeys(
+                self._wishes, "it needs torch 2.0 or later"
             )
-        for case_id, replay in found.items():
-            if isinstance(replay, BranchReplay):
-                self._produced[case_id].second_look = replay
-            else:
-                self._produced[case_id].second_look_fault = replay
-            del self._verdicts[case_id]
-        self._reaches.clear()
+            if self._loader.has_dispatch_modes:
+                found = replayer.replay(self._wishes)
+            for case_id, replay in found.items():
+                produced = self._produced[case_id]
+                if isinstance(replay, BranchReplay):
+                    produced.second_look = replay
+                else:
+                    produced.second_look, produced.second_look_fault = None, replay
+                del self._verdicts[case_id]
+            self._wishes.clear()
+            self._judge()
 
     def _conclude(self) -> None:
         result, options = self._result, self._context.options
-        for case_id in self._reaches:
+        for case_id in self._wishes:
             self._verdicts[case_id] = Unjudged(id=case_id, reason="the run ended before it was judged")
         verdicts = [found for case_id, found in self._verdicts.items() if case_id not in self._cases]
         for case_id in self._cases:

@@ -44,16 +44,16 @@ class EvidenceLoader:
         self.target, self.stack = Target.parse(cell.target), cell.fingerprint.stack()
         self.has_dispatch_modes = cell.fingerprint.dispatch_modes
         self.arithmetic = project.policy.arithmetic_of(self.target)
-        # The envelopes with and without TF32 tell whether TF32 is behind a failure or a vague result.
-        modes = (self.target._replace(precision=mode) for mode in (self.target.precision, "strict", "tf32"))
-        self.arithmetics = list(dict.fromkeys(map(project.policy.arithmetic_of, modes)))
+        # Sketches with and without TF32 tell whether TF32 is behind a failure or a vague result.
+        modes = (self.target._replace(precision=mode) for mode in ("strict", "tf32"))
+        self.other_arithmetics = sorted(set(map(project.policy.arithmetic_of, modes)) - {self.arithmetic})
         issues = _issues_of(project, cell, functools.partial(self._with_recorded, case_ids))
         self.setting = Setting(project.policy, self.target, self.stack, issues, cell.fingerprint.on_cpu)
 
     def golden(self, case_id: str) -> Golden | None:
         return self._locks.goldens(str(self.target), suite_of(case_id)).get(case_id)
 
-    def stored_reference(self, case_id: str, run: Produced | Ending) -> Reference | None:
+    def stored_reference(self, case_id: str, run: Produced | Ending | None = None) -> Reference | None:
         if isinstance(run, Produced) and not run.has_reference:
             return None
         return self._locks.references(suite_of(case_id)).get(case_id)
@@ -79,6 +79,7 @@ class EvidenceLoader:
             stored_envelopes=self._envelopes(stored.envelopes) if stored else {},
             computed=self._computed(produced) if produced else None,
             computed_envelopes=self._envelopes(computed.envelopes) if computed else {},
+            control=self.tensors(computed.control) if computed and computed.control else None,
             load_replay=lambda: Replay.from_tensors(self.tensors(replay.envelope)) if replay else None,
             rerun_outputs=self.tensors(replay.rerun) if replay and has_other_bits else None,
         )
@@ -94,6 +95,8 @@ class EvidenceLoader:
                     found := envelope_among(entry.envelopes, self.arithmetic)
                 ):
                     yield found
+                if isinstance(entry, Reference) and entry.draws and entry.draws.digest != produced.draws:
+                    yield entry.draws
 
     def tensors(self, what: Stored | str) -> Tensors:
         """The tensors load on first use. A digest alone names tensors that this run made."""
@@ -101,6 +104,10 @@ class EvidenceLoader:
             return _OnFirstUse(lambda: self._project.archive.load(what))
         digest = what if isinstance(what, str) else what.digest
         return _OnFirstUse(lambda: read_loose(tensors.path_in(self._folder, digest), digest))
+
+    def place_in_run(self, stored: Stored) -> str:
+        """Copies stored tensors into the run's folder, where a worker can read them."""
+        return tensors.save(self._folder, self.tensors(stored))
 
     def _envelopes(self, places: Mapping[str, Stored | str]) -> Mapping[str, Envelope]:
         return _Envelopes({key: self.tensors(place) for key, place in places.items()})
@@ -120,6 +127,7 @@ class EvidenceLoader:
             inputs=entry.inputs,
             source=entry.source,
             stack=entry.recorded.stack,
+            draws=entry.draws.digest if isinstance(entry.draws, Stored) else entry.draws or "",
         )
 
     def _computed(self, produced: Produced) -> Expected | None:

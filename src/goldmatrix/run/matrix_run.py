@@ -28,6 +28,7 @@ from goldmatrix.run.jobs.odd_nodes import on_each_node
 from goldmatrix.run.options import RunOptions
 from goldmatrix.run.own_files import clear_cell
 from goldmatrix.run.references import References
+from goldmatrix.runners.local import worker_cache
 from goldmatrix.runners.local.concurrent_cells import ConcurrentCells
 from goldmatrix.runners.local.provisioner import stack_key
 from goldmatrix.runners.local.workers import CellWorkers
@@ -64,7 +65,12 @@ def run(
         else:
             save()  # a run that is killed then leaves what it had, and never an older run's pass
             resume.remember(project, options, suites, folder, "run" if recording is None else "update-golden")
-        references = References(project.local.worker.reference_timeout, options.new_reference, recording)
+        references = References(
+            project.local.worker.reference_timeout,
+            options.new_reference,
+            recording,
+            options.for_recording or options.slim,
+        )
         context = RunContext(
             project, options, suites, folder, Locks(project.golden), results.gates, references
         )
@@ -79,6 +85,8 @@ def run(
         finally:
             results.blame = blame(results.cells, project.tables)
             save()
+        if references.has_measured:
+            worker_cache.trim()
         if options.slim:
             run_folder.slim(results, folder)
     return results, folder
@@ -144,7 +152,7 @@ def _run_here(
     def finish(cell: Cell, runtime: Runtime | None, title: str, result: CellResult) -> None:
         with progress.working_on(title) as line:
             if runtime:
-                workers = CellWorkers(local, cell, runtime, context.suites, context.folder)
+                workers = CellWorkers(local, cell, runtime, context.suites, context.folder, line)
                 CellRun(context, cell, workers, result, line).run()
         counts = tally(result.counts())
         if context.references.recording is not None and counts:  # the update decides what a difference means
@@ -164,6 +172,7 @@ def _run_here(
                 return
             # Stacks are installed in the main thread, since Ctrl-C reaches no other.
             with progress.working_on(title) as line:
+                line.begin("installing")
                 runtime = _install(context, assignment, result, line.say)
             cells.start(cell, functools.partial(finish, cell, runtime, title, result))
 

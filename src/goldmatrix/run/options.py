@@ -21,6 +21,7 @@ class RunOptions(CellOptions, Keywords):
 
     out: Path | None = None
     slim: bool = False
+    for_recording: bool = False
     resume: bool = False
     runs: Sequence[Path] = ()  # the one to resume
 

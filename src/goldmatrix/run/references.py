@@ -13,7 +13,7 @@ from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.protocol import Order, Outcome, Ready
 from goldmatrix.run.evidence import EvidenceLoader, is_current
 from goldmatrix.runners.local.supervisor import WorkerClient, share_out
-from goldmatrix.store import Reference
+from goldmatrix.store import Reference, Stored
 
 
 @dataclass
@@ -24,7 +24,10 @@ class References:
     renew: bool  # stored references are computed again too
     # Not None when goldens will be recorded: the envelopes to store beside each cell's own.
     recording: Sequence[Arithmetic] | None
-    # By runtime, case, inputs and source, so that cells with the same software compute each one once.
+    # Whole envelopes are measured even for outputs that pass a bound, so that the run can be recorded.
+    for_recording: bool = False
+    has_measured: bool = False
+    # By runtime, case, inputs, draws and source, so that cells with the same software compute each one once.
     _computed: dict[tuple[str, ...], ComputedReference] = field(default_factory=dict)
 
     def supply(
@@ -34,33 +37,41 @@ class References:
         runtime: str,
         workers: Callable[[Iterable[str]], Sequence[WorkerClient]],
         progress: CellProgress,
+        on_done: Callable[[str], None] = lambda _: None,
     ) -> None:
         """Fills in each case's reference, or why it has none. ``workers`` gives workers for some cases."""
 
         def key(case_id: str) -> tuple[str, ...]:
-            return runtime, case_id, cases[case_id].inputs, cases[case_id].source
+            produced = cases[case_id]
+            return runtime, case_id, produced.inputs, produced.draws, produced.source
 
         orders: dict[str, Order] = {}
         for case_id, produced in cases.items():
-            arithmetics = self._lacking(case_id, produced, loader)
-            if arithmetics is not None:
-                shared = self._computed.get(key(case_id))
-                if shared and all(_has_its_best(a, shared.envelopes, loader) for a in arithmetics):
-                    produced.reference = shared
-                else:
-                    orders[case_id] = Order(case_id, self.seconds, "reference", arithmetics)
+            if (arithmetics := self._lacking(case_id, produced, loader)) is None or produced.reference_fault:
+                continue
+            shared = self._computed.get(key(case_id))
+            if shared and all(_has_its_best(a, shared.envelopes, loader) for a in arithmetics):
+                produced.reference = shared
+            else:
+                orders[case_id] = self._order(case_id, produced, loader, arithmetics)
         if not orders:
             return
         stack: dict[str, str] = {}
-        finished = []
 
         def on_ready(ready: Ready) -> None:
             stack.update(ready.fingerprint.stack())
+            sources = {case.id: case.source for case in ready.cases}
+            if edited := [i for i in orders if sources.get(i) != cases[i].source]:
+                raise UnavailableError(f"{edited[0]} was edited or removed after it ran. Run it again")
 
         def record(outcome: Outcome) -> None:
             if outcome.status == "ok":
                 reference = ComputedReference(
-                    digest=outcome.digest, envelopes=outcome.envelopes, stack=stack, is_rerun=outcome.is_rerun
+                    digest=outcome.digest,
+                    envelopes=outcome.envelopes,
+                    stack=stack,
+                    is_rerun=outcome.is_rerun,
+                    control=outcome.control,
                 )
                 cases[outcome.case].reference = self._computed[key(outcome.case)] = reference
             else:
@@ -68,11 +79,33 @@ class References:
                 # The case itself ran to its end, so a crash or a hang comes from how it is run here.
                 is_ours = outcome.status in ("our-fault", "crash", "timeout")
                 cases[outcome.case].reference_fault_is_ours = is_ours
-            finished.append(outcome.case)
-            progress.advance("references", len(finished), len(orders))
+            progress.advance(outcome.case)
+            on_done(outcome.case)
 
         progress.say(f"computing {counted(len(orders), 'reference')} in float64")
+        progress.begin("references" if len(orders) > 1 else "computing the reference", len(orders))
+        self.has_measured = True
         share_out(list(orders.values()), workers(orders), record, on_ready)
+
+    def _order(
+        self, case_id: str, produced: Produced, loader: EvidenceLoader, arithmetics: list[Arithmetic]
+    ) -> Order:
+        stored = loader.stored_reference(case_id, produced)
+        is_recorded = stored or loader.golden(case_id)
+        # A bound comes from today's code, so it can't stand in where a recording limits that code's noise.
+        may_screen = not (is_recorded or self.for_recording or self.recording is not None)
+        other_draws = _other_draws(stored, produced)
+        return Order(
+            case_id,
+            self.seconds,
+            "reference",
+            arithmetics,
+            loader.setting.policy.limits.factors,
+            draws=produced.draws,
+            sketched=[a for a in loader.other_arithmetics if a not in arithmetics],
+            screened=produced.digest if may_screen else "",
+            stored_draws=loader.place_in_run(other_draws) if other_draws else "",
+        )
 
     def is_owed(self, case_id: str, produced: Produced, loader: EvidenceLoader) -> bool:
         """Whether the case still waits for ``supply``."""
@@ -85,11 +118,11 @@ class References:
             return None
         if self.recording is None and loader.evidence(case_id, produced).is_settled:
             return None
-        wanted = list(dict.fromkeys([*loader.arithmetics, *(self.recording or ())]))
+        wanted = list(dict.fromkeys([loader.arithmetic, *(self.recording or ())]))
         stored = loader.stored_reference(case_id, produced)
         if stored is None or stored.inputs != produced.inputs:
             return wanted
-        if is_current(stored, produced) and not self.renew:
+        if is_current(stored, produced) and not (self.renew or _other_draws(stored, produced)):
             wanted = [a for a in wanted if not self._is_covered(a, stored, loader)]
         if not wanted:
             return None
@@ -113,6 +146,12 @@ class References:
             )
         except UnavailableError:
             return True  # the verdict will report the missing pack
+
+
+def _other_draws(stored: Reference | None, produced: Produced) -> Stored | None:
+    """The draws of the stored reference, if the run drew other values."""
+    draws = stored.draws if stored and stored.inputs == produced.inputs and produced.draws else None
+    return draws if draws and draws.digest != produced.draws else None
 
 
 def _has_its_best(arithmetic: Arithmetic, keys: Collection[str], loader: EvidenceLoader) -> bool:

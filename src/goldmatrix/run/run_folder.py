@@ -39,8 +39,8 @@ def slim(results: Results, folder: Path) -> None:
     for case in (case for cell in results.cells for case in cell.cases):
         if produced := case.produced:
             (settled if case.verdict == "identical" and not case.comparisons else needed).add(produced.digest)
-            if produced.reference:
-                needed |= {produced.reference.digest, *produced.reference.envelopes.values()}
+            if reference := produced.reference:
+                needed |= {reference.digest, reference.control, produced.draws, *reference.envelopes.values()}
     for digest in settled - needed:
         path_in(folder / TENSORS_FOLDER, digest).unlink(missing_ok=True)
 

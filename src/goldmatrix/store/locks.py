@@ -73,6 +73,7 @@ class Entry(_Line):
 class Golden(Entry):
     reference: str = ""  # the digest of the reference that these outputs passed
     accepted: tuple[Accepted, ...] = ()
+    draws: str = ""  # the digest of the values that its run drew from torch's generator
 
     def knows(self, digest: str) -> bool:
         return digest == self.tensors.digest or any(digest == other.digest for other in self.accepted)
@@ -87,13 +88,15 @@ class Golden(Entry):
 
 class Reference(Entry):
     envelopes: dict[str, Stored] = {}
+    draws: Stored | None = None  # the values from torch's generator that it was computed with
 
     def stored(self) -> list[Stored]:
-        return [self.tensors, *self.envelopes.values()]
+        return [self.tensors, *self.envelopes.values(), *filter(None, [self.draws])]
 
     def repointed(self, move: Callable[[Stored], Stored]) -> Self:
         envelopes = {key: move(self.envelopes[key]) for key in sorted(self.envelopes)}
-        return super().repointed(move).model_copy(update={"envelopes": envelopes})
+        draws = move(self.draws) if self.draws else None
+        return super().repointed(move).model_copy(update={"envelopes": envelopes, "draws": draws})
 
     def joined(self, other: Self) -> Self:
         return self.model_copy(update={"envelopes": dict(sorted((other.envelopes | self.envelopes).items()))})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, ContextManager, Mapping, NamedTuple, Sequence
 
 import numpy as np
+import torch
 
 from goldmatrix.portable import tensors
 from goldmatrix.portable.envelope import Envelope
@@ -16,10 +17,11 @@ from goldmatrix.worker.cases.context import Context, Jitter
 from goldmatrix.worker.cases.outputs import as_tensors, flatten, names_of_ways
 from goldmatrix.worker.cases.random_stream import seed_of
 from goldmatrix.worker.devices.switches import Switches
+from goldmatrix.worker.lockstep import Anyone, any_rank
 
 
-class DispatchModeError(Exception):
-    """The function runs in float64 by itself, but not under goldmatrix's dispatch modes."""
+class UnsupportedError(Exception):
+    """The case runs, but goldmatrix can't compute its reference: under its dispatch modes, for example."""
 
 
 class Run(NamedTuple):
@@ -29,12 +31,18 @@ class Run(NamedTuple):
     has_float_inputs: bool = False
     envelopes: Mapping[str, Envelope] = {}
     decisions: Tensors | None = None  # at the branch points, if they were recorded
+    draws: Tensors | None = None  # from torch's generator, if they were recorded
+    control: Tensors | None = None  # a reference's outputs for the draws of the stored one
+    replaced: Sequence[torch.Tensor] = ()  # the weights that t.module threw away
 
 
 class Evaluator(NamedTuple):
     switches: Switches
     rank: int = 0
     world_size: int = 1
+
+    def anyone(self, case: Case) -> Anyone:
+        return any_rank if case.group else bool
 
     def evaluate(
         self,
@@ -45,8 +53,9 @@ class Evaluator(NamedTuple):
         reference: bool = False,
         seed_offset: int = 0,
         jitter: Jitter | None = None,
+        draws: Tensors | None = None,
     ) -> Run:
-        self.switches.reset(seed_of(case.id) + seed_offset, keep_denormals=reference)
+        self.switches.reset(seed_of(case.id), offset=seed_offset, keep_denormals=reference)
         decorator.invariants_checked = 0
         device = self.switches.device
         usage = device.watch_usage()
@@ -59,6 +68,7 @@ class Evaluator(NamedTuple):
             world_size=self.world_size,
             jitter=jitter,
             on_input=usage.note_input,
+            draws=draws,
         )
         try:
             with device.arithmetic(), mode:
@@ -83,6 +93,7 @@ class Evaluator(NamedTuple):
             absent=[name for name, y in named if y is None],
             ways=[names_of_ways(returned, ways) for ways in t._ways],
             left_gpu_idle=left_gpu_idle,
+            has_drawn_inputs=t._has_own_inputs,
         )
         from_numpy = [name for name, y in named if isinstance(y, (np.ndarray, np.generic))]
-        return Run(outputs, outcome, from_numpy, t._has_float_inputs)
+        return Run(outputs, outcome, from_numpy, t._has_float_inputs, replaced=t._replaced)

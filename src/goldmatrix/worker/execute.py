@@ -9,18 +9,20 @@ import re
 import time
 import traceback
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable, ContextManager
 
 import torch
 
 from goldmatrix.portable import tensors
 from goldmatrix.portable.protocol import SCRIPT_FILE, Order, Outcome
 from goldmatrix.portable.secrets import Mask
+from goldmatrix.portable.tensors import Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.decorator import DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.cases.outputs import capture
-from goldmatrix.worker.devices.switches import Switches
-from goldmatrix.worker.evaluation import DispatchModeError, Evaluator, Run
+from goldmatrix.worker.cases.random_stream import seed_of
+from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
+from goldmatrix.worker.evaluation import Evaluator, Run, UnsupportedError
 
 _ATEN_INTEGERS = {"int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte"}
 _ATEN_NAMES = {"float16": "Half", "bfloat16": "BFloat16", "bool": "Bool", **_ATEN_INTEGERS}
@@ -34,7 +36,12 @@ class Executor:
         rank: int = 0,
         world_size: int = 1,
         on_error: Callable[[BaseException], None] = lambda _: traceback.print_exc(),
+        *,
+        cache: str = "",
+        on_rerun: Callable[[Case], None] = lambda _: None,
     ) -> None:
+        """``on_rerun`` is called before a case runs once more, which must not count against its time."""
+        self._cache, self._on_rerun = cache, on_rerun
         self._device, self._folder, self._on_error = switches.device, folder, on_error
         self._evaluator = Evaluator(switches, rank, world_size)
 
@@ -62,38 +69,102 @@ class Executor:
             digest=tensors.save(self._folder, run.outputs),
             envelopes={k: tensors.save(self._folder, e.to_tensors()) for k, e in run.envelopes.items() if e},
             decisions=tensors.save(self._folder, run.decisions) if run.decisions else "",
+            draws=tensors.save(self._folder, run.draws) if run.draws else "",
+            control=tensors.save(self._folder, run.control) if run.control else "",
             trace=steps,
         )
 
+    def _load(self, digest: str, case: Case) -> Tensors | None:
+        """Of a case with ranks, this rank's part."""
+        if not digest:
+            return None
+        found, _ = tensors.read(tensors.path_in(self._folder, digest))
+        prefix = f"rank{self._evaluator.rank}." if case.group else ""
+        return {name[len(prefix) :]: tensor for name, tensor in found.items() if name.startswith(prefix)}
+
     def _compute(self, order: Order, case: Case) -> Run:
         if order.task in ("run", "trace"):
-            return self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext())
+            run = self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext())
+            return self._with_draws(run, case) if order.finds_draws and HAS_DISPATCH_MODES else run
         # A worker compiles what it imports at every start, and most workers only run cases.
+        from goldmatrix.worker.reference.cache import EnvelopeCache
         from goldmatrix.worker.reference.compute import Reference
 
+        draws, anyone = self._load(order.draws, case), self._evaluator.anyone(case)
         if order.task in ("reference", "float64"):
-            reference = Reference(self._evaluator, case, ignore_formula=order.task == "float64")
-            return reference.compute(order.arithmetics)
+            reference = Reference(self._evaluator, case, draws, ignore_formula=order.task == "float64")
+            cache = EnvelopeCache(Path(self._cache)) if self._cache else None
+            run = reference.compute(order, self._load(order.screened, case), cache)
+            if order.stored_draws:
+                control = Reference(self._evaluator, case, self._load(order.stored_draws, case)).control()
+                return run._replace(control=control)
+            return run
         from goldmatrix.worker.reference.branches import Branches, RecordingMode
         from goldmatrix.worker.reference.replay import replayed
 
         if order.task == "record":
             branches = Branches()
             run = self._evaluator.evaluate(case, case.definition.function, RecordingMode(branches))
-            if not branches.decisions:
+            if not anyone(branches.decisions):
                 raise Skipped("its branch points are inside fused kernels")
-            return run._replace(decisions=capture(branches.decisions))
-        decisions, _ = tensors.read(tensors.path_in(self._folder, order.decisions))
-        evaluate = Reference(self._evaluator, case).case_in_float64
-        replay = replayed(evaluate, case.dtype, order.arithmetics[0], decisions, order.reach)
+            return run._replace(decisions=capture(branches.decisions) if branches.decisions else None)
+        decisions = self._load(order.decisions, case) or {}
+        evaluate = Reference(self._evaluator, case, draws).case_in_float64
+        replay = replayed(
+            evaluate,
+            case.dtype,
+            order.arithmetics[0],
+            decisions,
+            order.reach,
+            anyone,
+            is_trial=order.is_trial,
+        )
         return Run(replay.to_tensors(), Outcome(case.id, "ok", 0.0))
+
+    def _with_draws(self, run: Run, case: Case) -> Run:
+        """A mode would change the kernels of the judged run, so the draws are recorded in another."""
+        anyone, left = self._evaluator.anyone(case), self._device.generator_states()
+        self._evaluator.switches.seed(seed_of(case.id))
+        if not anyone(self._generators_differ_from(left)):
+            return run
+        from goldmatrix.worker.draws import Rerun, recorded
+        from goldmatrix.worker.eager import eager
+
+        def rerun(mode: ContextManager[Any]) -> Rerun:
+            self._on_rerun(case)
+            with eager():
+                again = self._evaluator.evaluate(case, case.definition.function, mode)
+            return Rerun(again.outputs, self._device.generator_states(), again.replaced)
+
+        try:
+            draws, generators, returns_draws = recorded(rerun, anyone)
+            if anyone(not all(map(torch.equal, generators, left))):
+                # The first run also drew for something that the case keeps, or it draws in compiled code.
+                self._on_rerun(case)
+                steady = self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext())
+                if anyone(self._generators_differ_from(generators)):
+                    raise UnsupportedError("it draws random values in compiled code, which doesn't show them")
+                run = steady if anyone(draws) else run
+        except UnsupportedError as error:
+            return run._replace(outcome=dataclasses.replace(run.outcome, draws_fault=str(error)))
+        except InvariantError:
+            raise
+        except Exception:  # the reference will tell whether the draws matter
+            traceback.print_exc()
+            return run
+        return run._replace(
+            outcome=dataclasses.replace(run.outcome, returns_draws=returns_draws), draws=draws
+        )
+
+    def _generators_differ_from(self, states: list[torch.Tensor]) -> bool:
+        return not all(map(torch.equal, states, self._device.generator_states()))
 
 
 def _status_and_message(error: BaseException, order: Order, case: Case) -> tuple[str, str]:
     if isinstance(error, InvariantError):
         return "invariant", str(error)
-    if isinstance(error, DispatchModeError):
-        return "our-fault", describe(error.__cause__ or error)
+    if isinstance(error, UnsupportedError):
+        return "our-fault", describe(error.__cause__) if error.__cause__ else str(error)
     # ATen's messages for a dtype that an operator has no kernel for. Some releases misspell them.
     name = _ATEN_NAMES.get(case.dtype)
     no_kernel = rf"not implemented for '{name}'|not supp+orted (on \w+ for|with) (at::)?{name}\b"

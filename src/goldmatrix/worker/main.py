@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import Callable
 
 from goldmatrix.portable import protocol
-from goldmatrix.portable.protocol import Event, Job, Order, Ready, Refused, Started
+from goldmatrix.portable.protocol import Advanced, Event, Job, Order, Ready, Refused, Started
 from goldmatrix.portable.secrets import Mask, encodable, holds_secret
+from goldmatrix.worker.compile_cache import keep_compiled_kernels
 from goldmatrix.worker.masking import masked_json
+from goldmatrix.worker.progress import PROGRESS
 
 # The controller enforces time limits. The alarm only ends a worker whose controller was killed.
 _ORPHAN_SECONDS = 60
@@ -72,6 +74,8 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
         faults = (kind.why_unavailable() for kind in KINDS.values())
         found = dataclasses.replace(found, gpu_fault=next(filter(None, faults), ""))
 
+    if job.compiled:
+        keep_compiled_kernels(Path(job.compiled), found)
     sys.path[1:1] = job.pythonpath
     sys.dont_write_bytecode = True
     cases, unloadable = {}, {}
@@ -92,11 +96,15 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
         return log(Refused(f"{fault} {advice}", True))
     log(Ready(found, [case.info() for case in cases.values()], unloadable))
 
-    executor = Executor(switches, Path(job.tensors))
-    ranks = Ranks(dataclasses.replace(job, device=device.type, precision=switches.precision))
-    for order in _await_orders(folder / protocol.ORDERS_FILE, parent):
+    def start(order: Order) -> None:
         signal.alarm(math.ceil(order.seconds) + _ORPHAN_SECONDS)
         log(Started(order.case))
+        PROGRESS.follow(lambda share: log(Advanced(order.case, share)))
+
+    executor = Executor(switches, Path(job.tensors), cache=job.envelopes, on_rerun=lambda _: start(order))
+    ranks = Ranks(dataclasses.replace(job, device=device.type, precision=switches.precision))
+    for order in _await_orders(folder / protocol.ORDERS_FILE, parent):
+        start(order)
         case = cases[order.case]
         outcome = (ranks if case.group else executor).execute(order, case)
         log(outcome)

@@ -18,6 +18,7 @@ from typing import Any, Sequence
 import torch.distributed as dist
 
 from goldmatrix.portable import tensors
+from goldmatrix.portable.envelope import of_all_ranks
 from goldmatrix.portable.protocol import Job, Order, Outcome, suite_of
 from goldmatrix.worker.cases.collection import Case, load_suite
 from goldmatrix.worker.cases.decorator import Group
@@ -52,7 +53,7 @@ class Ranks:
         seconds = time.perf_counter() - start
         statuses = {outcome.status for outcome in outcomes.values()}
         if statuses == {"ok"}:
-            return self._merged([outcomes[rank] for rank in sorted(outcomes)], seconds)
+            return self._merged(order, [outcomes[rank] for rank in sorted(outcomes)], seconds)
         answers = [(outcome.status, outcome.message) for outcome in outcomes.values()]
         alike = answers.count(answers[0]) == case.group.ranks
         if not alike or statuses - {"skipped", "invariant"}:
@@ -126,14 +127,12 @@ class Ranks:
         code = self._processes[rank].exitcode
         return Outcome(case_id, "crash", 0.0, f"its process died, with exit code {code}")
 
-    def _merged(self, outcomes: Sequence[Outcome], seconds: float) -> Outcome:
-        def merge(digests: Sequence[str], *, is_envelope: bool) -> str:
-            folder, merged = Path(self._job.tensors), {}
-            for rank, digest in enumerate(digests):
-                for name, tensor in tensors.read(tensors.path_in(folder, digest))[0].items():
-                    ranked = name.replace("/", f"/rank{rank}.", 1) if is_envelope else f"rank{rank}.{name}"
-                    merged[ranked] = tensor
-            return tensors.save(folder, merged)
+    def _merged(self, order: Order, outcomes: Sequence[Outcome], seconds: float) -> Outcome:
+        def merge(digests: Sequence[str], *, is_envelope: bool = False) -> str:
+            folder = Path(self._job.tensors)
+            each = [tensors.read(tensors.path_in(folder, digest))[0] if digest else {} for digest in digests]
+            ranked = {f"rank{rank}.{name}": y for rank, own in enumerate(each) for name, y in own.items()}
+            return tensors.save(folder, of_all_ranks(each) if is_envelope else ranked) if ranked else ""
 
         keys = [key for key in outcomes[0].envelopes if all(key in outcome.envelopes for outcome in outcomes)]
         return dataclasses.replace(
@@ -143,7 +142,11 @@ class Ranks:
             absent=[f"rank{rank}.{name}" for rank, outcome in enumerate(outcomes) for name in outcome.absent],
             ways=[[f"rank{rank}.{n}" for n in names] for rank, o in enumerate(outcomes) for names in o.ways],
             left_gpu_idle=all(outcome.left_gpu_idle for outcome in outcomes),
-            digest=merge([outcome.digest for outcome in outcomes], is_envelope=False),
+            digest=merge([outcome.digest for outcome in outcomes], is_envelope=order.task == "replay"),
+            decisions=merge([outcome.decisions for outcome in outcomes]),
+            draws=merge([outcome.draws for outcome in outcomes]),
+            draws_fault=next(filter(None, (outcome.draws_fault for outcome in outcomes)), ""),
+            control=merge([outcome.control for outcome in outcomes]),
             envelopes={key: merge([o.envelopes[key] for o in outcomes], is_envelope=True) for key in keys},
         )
 
@@ -156,7 +159,7 @@ def _serve(job: Job, group: Group, rank: int, store: str, pipe: Any) -> None:
     device = open_device(job.device, job.emulated)
     device.select(rank)
     switches = Switches(device, job.precision, threads=1)  # the ranks share the cell's cores
-    executor = Executor(switches, Path(job.tensors), rank, group.ranks)
+    executor = Executor(switches, Path(job.tensors), rank, group.ranks, cache=job.envelopes)
     timeout = datetime.timedelta(days=1)  # the controller enforces the real time limit
     dist.init_process_group(group.backend or device.backend, store, timeout, group.ranks, rank)
     cases: dict[str, Case] = {}

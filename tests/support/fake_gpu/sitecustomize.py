@@ -33,6 +33,7 @@ def install():
     torch.cuda.is_available = lambda: True
     torch.cuda.init = torch.cuda.empty_cache = torch.cuda._lazy_init = lambda: None
     torch.cuda.manual_seed_all = lambda seed: None
+    torch.cuda.get_rng_state = lambda: torch.zeros(16, dtype=torch.uint8)
     torch.cuda.device_count = lambda: len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
     torch.cuda.get_device_properties = lambda index: properties
     torch.cuda.get_device_capability = lambda index: (major, minor)

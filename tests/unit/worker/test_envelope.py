@@ -10,8 +10,6 @@ from torch.nn import functional
 
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.tensors import Tensor
-from goldmatrix.worker.cases.outputs import capture
-from goldmatrix.worker.reference.envelope import envelopes, least_sigmas
 from support.in_process import RecordedCase
 
 TF32 = Arithmetic(11, 11, True, True)
@@ -293,28 +291,3 @@ def test_an_output_whose_shape_rounding_can_change_is_no_pass_when_it_differs():
     for wrong in (recorded.outputs["kept"].values() * 9, recorded.outputs["kept"].values()[1:]):
         recorded.outputs["kept"] = Tensor.from_values(wrong, "bfloat16")
         assert recorded.verdict() == "unproved"
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(
-    "step",
-    [
-        lambda x: x @ x.T,
-        lambda x: (x * 8).softmax(-1),
-        lambda x: torch.nn.functional.layer_norm(x.reshape(1, -1) + 5, [x.numel()]),
-        lambda x: (x + torch.full_like(x, -1e9).triu(-20)).cumsum(0),
-        lambda x: x.relu() @ x.triu(30),
-        lambda x: torch.fft.fft(x),
-    ],
-)
-def test_the_sigma_from_one_run_is_below_every_sigma_of_the_envelope(step, dtype):
-    x = torch.randn(40, 40, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-
-    def evaluate(mode):
-        with mode:
-            y = step(x)
-        return capture(y)
-
-    least = least_sigmas(evaluate, dtype, Arithmetic())["output"]
-    (envelope,) = envelopes(evaluate, dtype, [Arithmetic()]).values()
-    assert least <= envelope.spreads["output"].sigma.values().min()

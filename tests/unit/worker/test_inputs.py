@@ -45,7 +45,6 @@ def test_the_reference_sees_the_very_same_values(dtype):
     for narrow, wide in zip(draw(t), draw(reference), strict=True):
         assert wide.dtype == (torch.float64 if narrow.is_floating_point() else torch.int64)
         assert torch.equal(narrow.to(wide.dtype), wide)
-    assert t._close() == reference._close()
 
 
 def test_the_id_alone_seeds_the_draws():

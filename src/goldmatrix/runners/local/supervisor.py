@@ -15,7 +15,7 @@ from typing import Protocol
 from goldmatrix.core.errors import UnavailableError, UsageError
 from goldmatrix.core.files import write_text
 from goldmatrix.portable import protocol
-from goldmatrix.portable.protocol import Event, Job, Order, Outcome, Ready, Refused, Started
+from goldmatrix.portable.protocol import Advanced, Event, Job, Order, Outcome, Ready, Refused, Started
 from goldmatrix.portable.secrets import encodable
 from goldmatrix.runtimes import Launch, Poll, Runtime, last_lines
 
@@ -58,8 +58,16 @@ def share_out(
 
 class Supervisor:
     def __init__(
-        self, runtime: Runtime, launch: Launch, job: Job, folder: Path, stopping: threading.Event
+        self,
+        runtime: Runtime,
+        launch: Launch,
+        job: Job,
+        folder: Path,
+        stopping: threading.Event,
+        on_advance: Callable[[str, float], None],
     ) -> None:
+        """``on_advance`` gets a slow case's id, and the share of its order that is done."""
+        self._on_advance = on_advance
         self._runtime, self._launch, self._job, self._folder = runtime, launch, job, folder
         self._compiled = folder / "compiled"
         self._starts, self._stopping = 0, stopping
@@ -98,7 +106,7 @@ class Supervisor:
         launch = dataclasses.replace(
             self._launch,
             arguments=[*self._launch.arguments, str(folder)],
-            # Inductor's cache ignores the instruction set: code from another cell gives NaN in this one.
+            # For a worker that has no cache. Inductor's own is shared, and ignores the instruction set.
             environment={"TORCHINDUCTOR_CACHE_DIR": str(self._compiled), **self._launch.environment},
         )
         current, began, worked, refusal = "", 0.0, False, None
@@ -117,6 +125,8 @@ class Supervisor:
                 elif isinstance(event, Started):
                     current, began = event.case, time.monotonic()
                     events.allow(pending[current].seconds)
+                elif isinstance(event, Advanced):
+                    self._on_advance(event.case, event.share)
                 elif isinstance(event, Refused):
                     refusal = event
                 else:

@@ -10,10 +10,12 @@ from typing import Protocol
 
 from goldmatrix.core.cell import Cell
 from goldmatrix.core.files import PACKAGE, within
+from goldmatrix.core.progress import CellProgress
 from goldmatrix.core.results import CELLS_FOLDER, TENSORS_FOLDER
 from goldmatrix.portable.protocol import Job
 from goldmatrix.runners.local.runner import LocalRunner
 from goldmatrix.runners.local.supervisor import Supervisor, WorkerClient
+from goldmatrix.runners.local.worker_cache import COMPILED_FOLDER, ENVELOPES_FOLDER, cache_of
 from goldmatrix.runtimes import Launch, Runtime
 from goldmatrix.vendors import VENDORS, Gpu
 
@@ -63,8 +65,15 @@ class CellWorkers:
     """Workers that are processes or containers on this machine."""
 
     def __init__(
-        self, local: LocalRunner, cell: Cell, runtime: Runtime, suites: Mapping[str, Path], run: Path
+        self,
+        local: LocalRunner,
+        cell: Cell,
+        runtime: Runtime,
+        suites: Mapping[str, Path],
+        run: Path,
+        progress: CellProgress,
     ) -> None:
+        self._progress, self._cache = progress, cache_of(runtime)
         self._local, self._cell, self._suites, self._run = local, cell, suites, run
         self._fitting = local.host.gpus_for(cell)
         self.runtime, self.gpus_used = runtime, list[str]()
@@ -99,12 +108,13 @@ class CellWorkers:
             environment=self._environment(threads, on_cpu) | settings.env,
             gpus=gpus,
             workdir=local.root,
-            writable=[self._run],
+            writable=[self._run, *filter(None, [self._cache])],
             readable=[*(path.parent for path in self._suites.values()), *pythonpath, *mounts],
             network=settings.network,
             passed=local.passed,
             log=folder.with_suffix(".log"),
         )
+        keeps_compiled = "TORCHINDUCTOR_CACHE_DIR" not in settings.env
         job = Job(
             device="cpu" if on_cpu else gpus[0].vendor.torch_device if gpus else "best",
             precision="strict" if for_references else cell.precision,
@@ -113,8 +123,10 @@ class CellWorkers:
             pythonpath=list(map(str, pythonpath)),
             tensors=str(self._run / TENSORS_FOLDER),
             emulated=cell.architecture if cell.emulated and not for_references else "",
+            envelopes=str(self._cache / ENVELOPES_FOLDER) if self._cache else "",
+            compiled=str(self._cache / COMPILED_FOLDER) if self._cache and keeps_compiled else "",
         )
-        return Supervisor(self.runtime, launch, job, folder, local.stopping)
+        return Supervisor(self.runtime, launch, job, folder, local.stopping, self._progress.partly)
 
     def _environment(self, threads: int, on_cpu: bool) -> dict[str, str]:
         isa = self._cell.cpu

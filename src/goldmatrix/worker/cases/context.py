@@ -9,13 +9,15 @@ from typing import Any, Callable, Sequence, TypeVar
 import numpy as np
 import torch
 
-from goldmatrix.portable.tensors import FLOATS, Array, dtype_name
+from goldmatrix.portable.tensors import FLOATS, Array, Tensors, dtype_name
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
 from goldmatrix.worker.cases.outputs import capture, difference
 from goldmatrix.worker.cases.random_stream import GENERATOR, Stream, rounded, seed_of
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 Jitter = Callable[[Array], Array]  # perturbs an input, for a rough envelope
+# A reference uses larger inputs without a second copy. That halves the time that a model's weights take.
+_LARGE = 1 << 18
 
 
 class Context:
@@ -32,6 +34,7 @@ class Context:
         world_size: int = 1,
         jitter: Jitter | None = None,
         on_input: Callable[[torch.Tensor], None] | None = None,
+        draws: Tensors | None = None,
     ) -> None:
         self.device = torch.device(device)
         self.nominal_dtype: torch.dtype = getattr(torch, dtype)
@@ -39,8 +42,10 @@ class Context:
         self.rank = rank
         self.world_size = world_size
         self._is_reference, self._jitter, self._on_input = reference, jitter, on_input
+        self._draws = draws or {}  # for golden.check_call, they include its arguments
+        self._replaced: list[torch.Tensor] = []
         self._allowed: set[str] = set()
-        self._has_float_inputs = False
+        self._has_float_inputs = self._has_own_inputs = False
         self._ways: list[dict[str, Any]] = []  # what each call of alike() returned
         self._figures: dict[str, float | str] = {}
         self._nominal = dtype
@@ -70,10 +75,13 @@ class Context:
     def tensor(self, data: Any) -> torch.Tensor:
         """Your own values. Floats get ``dtype``; integers and booleans keep their type."""
         values = _to_numpy(data) if isinstance(data, torch.Tensor) else np.asarray(data)
+        self._has_own_inputs = True
         if values.dtype.kind not in "fiub":
             raise DefinitionError(f"t.tensor takes real numbers or booleans, not {values.dtype}")
         if values.dtype.kind == "f":
-            values = self._rounded(np.where(np.isnan(values), np.nan, values))
+            values = self._rounded(values)
+            values[np.isnan(values)] = np.nan
+            return self._input(values)
         return self._input(np.array(values, order="C"))
 
     def module(self, m: Module, keep_weights: bool = False) -> Module:
@@ -92,6 +100,7 @@ class Context:
             if not tensor.is_floating_point():
                 tensor.data = tensor.data.to(self.device, copy=True)
             elif learned and not keep_weights:
+                self._replaced.append(tensor.data)
                 tensor.data = self._weights(name.rpartition(".")[2], tensor.shape)
             elif learned:
                 tensor.data = self.tensor(tensor.data)
@@ -142,14 +151,18 @@ class Context:
         return rounded(values, self._nominal)
 
     def _input(self, values: Array) -> torch.Tensor:
-        self._inputs.update(f"{dtype_name(values.dtype)}{values.shape}".encode())
-        self._inputs.update(values.reshape(-1).view(np.uint8).data)
+        if not self._is_reference:
+            self._inputs.update(f"{dtype_name(values.dtype)}{values.shape}".encode())
+            self._inputs.update(values.reshape(-1).view(np.uint8).data)
         return self._place(values)
 
     def _place(self, values: Array) -> torch.Tensor:
         if self._is_reference and values.dtype.kind == "f":
             # Cast in NumPy, because an envelope's runs would add rounding noise to a cast in torch.
             values = self._jitter(values) if self._jitter else values.astype(np.float64)
+            if values.size > _LARGE:
+                self._has_float_inputs = True
+                return torch.from_numpy(values).to(self.dtype)
         source = torch.from_numpy(values)
         # The copy gets torch's alignment, on which the bits of some kernels depend.
         placed = source.to(self.device, self.dtype if values.dtype.kind == "f" else source.dtype, copy=True)

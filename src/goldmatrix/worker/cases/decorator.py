@@ -12,8 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_VARIANTS = 100_000
 MOST_RANKS = 64
 UNPORTABLE_DRAWS = (
-    "Those values differ between devices and dtypes. Draw from t, turn dropout off, "
-    "and let t.module() fill every weight that is not loaded from a file"
+    "Draw from t, turn dropout off, and let t.module() fill every weight that is not loaded from a file"
 )
 
 # Every decorated function, so that load_suite notices a case that a later one has overwritten.

@@ -14,6 +14,7 @@ import torch
 from goldmatrix.portable.secrets import encodable, without_logins
 from goldmatrix.portable.tensors import DTYPES, Tensor, Tensors, dtype_name
 from goldmatrix.worker.cases.decorator import DefinitionError
+from goldmatrix.worker.dtypes import is_float8
 from goldmatrix.worker.tree import named_leaves
 
 
@@ -89,7 +90,7 @@ def _tensor(name: str, value: object) -> Tensor:
         value = value.cpu()
         if value.dtype == torch.bfloat16:
             return Tensor.from_values(value.float().numpy(), "bfloat16")
-        if str(value.dtype).startswith("torch.float8"):
+        if is_float8(value.dtype):
             value = value.float()
         value = value.numpy()
     if not isinstance(value, (np.ndarray, np.generic, int, float)):

@@ -19,6 +19,7 @@ GENERATOR = 1
 
 _INTERVAL_BITS = 14
 KNOT_GRID = 2.0**20
+_PIECE = 1 << 15
 
 
 def seed_of(case_id: str) -> int:
@@ -58,15 +59,17 @@ def _inverse_cdf() -> tuple[Array, Array]:
 
 
 def rounded(values: Array, dtype: str) -> Array:
-    """Rounds to ``dtype``. The array is float32, unless ``dtype`` is float64."""
-    if dtype == "float64":
-        return values.astype(np.float64)
+    """A C-contiguous copy, rounded to ``dtype``. It is float32, unless ``dtype`` is float64."""
     with np.errstate(over="ignore"):
-        single = values.astype(np.float32)
-        if dtype == "float16":
-            return single.astype(np.float16).astype(np.float32)
-    if dtype == "bfloat16":
-        bits = single.reshape(-1).view(np.uint32)
-        nearest_even = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
-        return np.where(np.isnan(single), single, nearest_even.view(np.float32).reshape(single.shape))
-    return single
+        copy = np.array(values, np.float64 if dtype == "float64" else np.float32, order="C")
+        # In pieces that fit the CPU's cache, since a model has hundreds of megabytes of weights.
+        for start in range(0, copy.size if dtype in ("float16", "bfloat16") else 0, _PIECE):
+            piece = copy.reshape(-1)[start : start + _PIECE]
+            piece[:] = piece.astype(np.float16) if dtype == "float16" else _to_bfloat16(piece)
+    return copy
+
+
+def _to_bfloat16(single: Array) -> Array:
+    bits = single.view(np.uint32)
+    nearest_even = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(single), single, nearest_even.view(np.float32))

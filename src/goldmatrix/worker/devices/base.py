@@ -53,6 +53,13 @@ class Device:
     def seed(self, seed: int) -> None:
         """Seeds the device's own generator."""
 
+    def generator_states(self) -> list[torch.Tensor]:
+        """Those of the CPU's generator and of the device's own."""
+        return [torch.get_rng_state()]
+
+    def set_generator_states(self, states: list[torch.Tensor]) -> None:
+        torch.set_rng_state(states[0])
+
     def synchronize(self) -> None:
         """Waits for queued kernels, and raises their errors."""
 

@@ -57,6 +57,13 @@ class Cuda(Device):
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
+    def generator_states(self) -> list[torch.Tensor]:
+        return [*super().generator_states(), torch.cuda.get_rng_state()]
+
+    def set_generator_states(self, states: list[torch.Tensor]) -> None:
+        super().set_generator_states(states)
+        torch.cuda.set_rng_state(states[1])
+
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 

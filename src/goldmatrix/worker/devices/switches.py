@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from typing import Any, Iterable, Literal
+from typing import Any, Iterable, Iterator, Literal
 
 import numpy as np
 import torch
@@ -99,22 +99,44 @@ class Switches:
         ]
         torch.set_num_threads(threads)
 
-    def reset(self, seed: int, *, keep_denormals: bool = False) -> None:
+    def reset(self, seed: int, *, offset: int = 0, keep_denormals: bool = False) -> None:
+        """``offset`` changes the seed of torch's generators alone."""
         self.denormals.reset(keep=keep_denormals)
         with unfrozen():
             self._reset_switches()
+        self.seed(seed, offset)
+
+    def seed(self, seed: int, offset: int = 0) -> None:
         seed %= 2**32
         random.seed(seed)
         np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        self.device.seed(seed)
+        torch.default_generator.manual_seed(seed + offset)
+        self.device.seed(seed + offset)
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """On leaving, the generators are as on entering, and the switches as when this was created."""
+        states = random.getstate(), np.random.get_state(), self.device.generator_states()
+        cudnn_tf32, matmul_tf32 = allows_tf32("conv"), allows_tf32("matmul")
+        try:
+            yield
+        finally:
+            self.reset(0)
+            torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = cudnn_tf32, matmul_tf32
+            self._restore_attributes()
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            self.device.set_generator_states(states[2])
+
+    def _restore_attributes(self) -> None:
+        for owner, name, value in self._attributes:
+            if getattr(owner, name) != value:
+                setattr(owner, name, value)
 
     def _reset_switches(self) -> None:
         if hasattr(torch, "set_float32_matmul_precision"):
             torch.set_float32_matmul_precision("highest")
-        for owner, name, value in self._attributes:
-            if getattr(owner, name) != value:
-                setattr(owner, name, value)
+        self._restore_attributes()
         for getter, setter, value in self._functions:
             if getter() != value:
                 setter(value)

@@ -5,16 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
-import sys
 import traceback
 from typing import Any, Callable, ContextManager, Iterator, Sequence
-from unittest import mock
-
-import torch
 
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.envelope import Envelope
+from goldmatrix.portable.protocol import Order
 from goldmatrix.portable.tensors import FLOATS, Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Jitter
@@ -22,34 +18,64 @@ from goldmatrix.worker.cases.decorator import UNPORTABLE_DRAWS, DefinitionError,
 from goldmatrix.worker.cases.outputs import difference
 from goldmatrix.worker.cases.random_stream import Stream
 from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
-from goldmatrix.worker.evaluation import DispatchModeError, Evaluator, Run
+from goldmatrix.worker.eager import eager
+from goldmatrix.worker.evaluation import Evaluator, Run, UnsupportedError
+from goldmatrix.worker.reference.cache import EnvelopeCache
 from goldmatrix.worker.reference.rough_envelope import bits_allowed, rough_envelope
+from goldmatrix.worker.reference.screening import Screen
 from goldmatrix.worker.reference.widening_before_2 import without_float32
 
 if HAS_DISPATCH_MODES:
+    from goldmatrix.worker.draws import Replaying
     from goldmatrix.worker.reference.contiguous_mode import ReferenceMode
-    from goldmatrix.worker.reference.envelope import Evaluate, envelopes
+    from goldmatrix.worker.reference.envelope import Evaluate, Measurement
     from goldmatrix.worker.reference.widening import AsWritten, Widening
 
 
 class Reference:
-    def __init__(self, evaluator: Evaluator, case: Case, *, ignore_formula: bool = False) -> None:
+    def __init__(
+        self, evaluator: Evaluator, case: Case, draws: Tensors | None = None, *, ignore_formula: bool = False
+    ) -> None:
+        """``draws`` holds the values that the case drew from torch's generator in its cell."""
         function = case.definition.function if ignore_formula else case.definition.reference
         assert function is not None
-        self._evaluator, self._case, self._function = evaluator, case, function
+        self._evaluator, self._case, self._function, self._draws = evaluator, case, function, draws
+        self._anyone = evaluator.anyone(case)
         self._as_written: AsWritten | None = None  # None unless the runs are widened
         self._shares_kernels = False  # part of the reference runs the same kernels as the case
+        self._used_all_draws = True  # in the last run
         self._noise = Stream(0)
 
-    def compute(self, arithmetics: Sequence[Arithmetic]) -> Run:
+    def compute(
+        self, order: Order, screened: Tensors | None = None, cache: EnvelopeCache | None = None
+    ) -> Run:
+        """If the ``screened`` outputs pass a bound, that stands in for the order's envelopes."""
         first = self._first_run()
+        if self._anyone(not self._used_all_draws and not (self._case.has_formula or first.outcome.ways)):
+            raise UnsupportedError("it draws from torch's generator in another way in float64 on the CPU")
+        first = first._replace(outcome=dataclasses.replace(first.outcome, is_rerun=self._is_rerun(first)))
+        screen = Screen(screened, first.outputs, self._case.dtype, order.factors) if screened else None
+        if screen and not self._anyone(not (spreads := screen.without_runs())):
+            return first._replace(envelopes={order.arithmetics[0].bound_key: Envelope(spreads)})
+        measured = self._measured(order, screen, cache)
+        if not (screen and order.arithmetics[0].bound_key in measured):
+            self._require_repeatable(first)
+        return first._replace(envelopes=self._with_rough(measured, first, order.arithmetics))
+
+    def control(self) -> Tensors | None:
+        """The outputs for the draws of another run. None if the case no longer draws as that one did."""
+        run = self._first_run()
+        may_skip_draws = self._case.has_formula or run.outcome.ways
+        return None if self._anyone(not (self._used_all_draws or may_skip_draws)) else run.outputs
+
+    def _require_repeatable(self, first: Run) -> None:
         second = self._run(self._function, self._mode(), seed_offset=1)
         # Threads and alignment can move the last bits.
         largest, relative = difference(first.outputs, second.outputs)
         if largest > 1e-12 and relative > 1e-6:
-            raise DefinitionError(f"its outputs change with the global random seed. {UNPORTABLE_DRAWS}")
-        outcome = dataclasses.replace(first.outcome, is_rerun=self._is_rerun(first))
-        return first._replace(outcome=outcome, envelopes=self._envelopes(first, arithmetics))
+            raise DefinitionError(
+                f"its outputs depend on random values that a reference can't repeat. {UNPORTABLE_DRAWS}"
+            )
 
     def _is_rerun(self, run: Run) -> bool:
         """Whether the reference is the same computation as the case, in the same dtypes."""
@@ -61,14 +87,15 @@ class Reference:
             return not (run.has_float_inputs or any(y.dtype in FLOATS for y in run.outputs.values()))
         return self._as_written is None
 
-    def _envelopes(self, run: Run, arithmetics: Sequence[Arithmetic]) -> dict[str, Envelope]:
-        found = self._noise_envelopes(arithmetics)
+    def _with_rough(
+        self, found: dict[str, Envelope], run: Run, arithmetics: Sequence[Arithmetic]
+    ) -> dict[str, Envelope]:
         if not found:
             return self._rough_envelopes(run, arithmetics)
         if self._as_written and run.from_numpy and not self._case.group:
             # NumPy outputs get no noise, and the dtype's fixed rule doesn't allow for the narrower parts.
             rough = self._rough_envelopes(run, arithmetics)
-            for a in arithmetics:
+            for a in (a for a in arithmetics if a.key in found):
                 parts = rough.get(a.rough_key, Envelope()).rough.items()
                 lacking = {name: part for name, part in parts if name not in found[a.key].spreads}
                 found[a.key] = dataclasses.replace(found[a.key], rough=lacking)
@@ -81,8 +108,17 @@ class Reference:
         return {name: tensor for name, tensor in run.outputs.items() if name not in run.from_numpy}
 
     def _run(self, function: Callable[..., Any], mode: ContextManager[Any], **options: Any) -> Run:
-        with _eager():
-            return self._evaluator.evaluate(self._case, function, mode, reference=True, **options)
+        @contextlib.contextmanager
+        def replaying(draws: Tensors) -> Iterator[None]:
+            with mode, Replaying(draws) as replay:
+                yield
+            self._used_all_draws = not replay.unused
+
+        modes = replaying(self._draws) if self._draws and HAS_DISPATCH_MODES else mode
+        with eager():
+            return self._evaluator.evaluate(
+                self._case, function, modes, reference=True, draws=self._draws, **options
+            )
 
     def _first_run(self) -> Run:
         if not HAS_DISPATCH_MODES:
@@ -98,7 +134,7 @@ class Reference:
             # Run without widening first, so that what the case caches has the same values as in the cell.
             try:
                 with seen.noting_finfo():
-                    plain = self._run(self._function, ReferenceMode(seen))
+                    plain = self._run(self._function, ReferenceMode(seen, has_draws=bool(self._draws)))
             except DefinitionError:
                 raise
             except Exception:  # usually the case mixes float64 with a float32 tensor of its own
@@ -114,7 +150,7 @@ class Reference:
                 self._as_written, self._shares_kernels = None, True
                 return plain
             if not (self._case.group or isinstance(error, DefinitionError)) and self._runs_without_modes():
-                raise DispatchModeError from error
+                raise UnsupportedError from error
             raise
         if plain and self._case.dtype == "float64" and not any(difference(plain.outputs, run.outputs)):
             self._shares_kernels = True
@@ -135,15 +171,24 @@ class Reference:
             with contextlib.nullcontext() if is_as_written else without_float32(jitter):
                 yield
             return
-        with ReferenceMode(), contextlib.ExitStack() as stack:
+        with ReferenceMode(has_draws=bool(self._draws)), contextlib.ExitStack() as stack:
             if self._as_written:
                 stack.enter_context(self._as_written.repeating_finfo())
                 stack.enter_context(Widening(self._as_written, rounds=jitter is not None))
             yield
 
-    def _noise_envelopes(self, arithmetics: Sequence[Arithmetic]) -> dict[str, Envelope]:
-        if not (arithmetics and HAS_DISPATCH_MODES):
+    def _measured(
+        self, order: Order, screen: Screen | None, cache: EnvelopeCache | None
+    ) -> dict[str, Envelope]:
+        if not (order.arithmetics and HAS_DISPATCH_MODES):
             return {}
+
+        def measure(measurement: Measurement) -> dict[str, Envelope]:
+            measurement.planned = len(order.arithmetics)
+            if screen and (bound := measurement.bound(order.arithmetics[0], screen)):
+                return bound
+            whole = {a.key: measurement.envelope(a) for a in order.arithmetics}
+            return {**whole, **{a.sketch_key: measurement.sketch(a) for a in order.sketched}}
 
         @contextlib.contextmanager
         def widened(mode: ContextManager[Any]) -> Iterator[None]:
@@ -155,7 +200,7 @@ class Reference:
             ways.append(lambda mode: self.case_in_float64(widened(mode)))
         for evaluate in ways:
             try:
-                return envelopes(evaluate, self._case.dtype, arithmetics, in_lockstep=bool(self._case.group))
+                return measure(Measurement(evaluate, self._case.dtype, self._anyone, cache))
             except Skipped:
                 return {}
             except Exception:
@@ -178,40 +223,3 @@ class Reference:
                 raise
             traceback.print_exc()  # perturbed probabilities may no longer sum to one, for example
             return {}
-
-
-@contextlib.contextmanager
-def _eager() -> Iterator[None]:
-    """Turns torch.compile off, since a compiled reference would share the compiler's bugs."""
-    with contextlib.ExitStack() as stack:
-        # The variable covers functions compiled from now on, without the seconds that importing Dynamo takes.
-        stack.enter_context(_variable("TORCHDYNAMO_DISABLE", "1"))
-        if frames := sys.modules.get("torch._dynamo.eval_frame"):
-            if set_stance := getattr(getattr(torch, "compiler", None), "set_stance", None):
-                stack.enter_context(set_stance("force_eager"))
-            else:
-                # config.disable would make the compiler skip those functions for good, in later cases too.
-                native = torch._C._dynamo.eval_frame
-                install = native.set_eval_frame
-
-                def install_nothing(_: object) -> Any:
-                    return install(None)
-
-                for module in (frames, native):
-                    patch = mock.patch.object(module, "set_eval_frame", install_nothing, create=True)
-                    stack.enter_context(patch)
-        yield
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    """Sets an environment variable. mock.patch.dict rewrites all of them, which costs the ops suite 8%."""
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before

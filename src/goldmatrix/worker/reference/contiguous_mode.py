@@ -6,27 +6,39 @@ from typing import Any
 
 import torch
 
-from goldmatrix.worker.cases.decorator import UNPORTABLE_DRAWS, DefinitionError
+from goldmatrix.worker.cases.decorator import DefinitionError
 from goldmatrix.worker.modes import Call, OperatorMode, map_tensors, tensors_in
+from goldmatrix.worker.reference.formulas import formula_of
 from goldmatrix.worker.reference.widening import AsWritten
 
-# In-place draws are allowed: they initialise modules, and t.module() replaces those weights.
+# One seed gives these other values in float64. Draws in place mostly fill weights that t.module replaces.
 _DRAWS = ("rand", "rand_like", "randn", "randn_like", "bernoulli", "native_dropout")
 
 
 class ReferenceMode(OperatorMode):
     """Recomputes each operator on contiguous inputs, because a layout bug would affect float64 too."""
 
-    def __init__(self, as_written: AsWritten | None = None) -> None:
+    def __init__(self, as_written: AsWritten | None = None, *, has_draws: bool = False) -> None:
         super().__init__()
-        self._as_written = as_written
+        self._as_written, self._has_draws = as_written, has_draws
 
     def on_call(self, call: Call) -> Any:
+        if formula := formula_of(call):
+            with self:
+                return formula()
         result = call.run()
         if self._as_written:
             self._as_written.observe(call, result)
-        if call.name in _DRAWS and any(t.dtype == torch.float64 for t in tensors_in(result)):
-            raise DefinitionError(f"it draws from torch's generator. {UNPORTABLE_DRAWS}")
+        is_replayed = self._has_draws and call.arguments.get("generator") is None
+        if (
+            call.name in _DRAWS
+            and not is_replayed
+            and any(t.dtype == torch.float64 for t in tensors_in(result))
+        ):
+            raise DefinitionError(
+                "it draws values that a reference can't follow, as from a torch.Generator of its own or inside "
+                "fork_rng. Draw from t, or from torch's default generator"
+            )
         plain = all(map(_has_plain_strides, tensors_in(call.read)))
         if plain or call.written or call.is_seeded or call.operator.namespace != "aten":
             return result

@@ -2,233 +2,195 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-from typing import Any, Callable, ContextManager, Iterator, Sequence
+import itertools
+from typing import Any, Callable, ContextManager, Iterator
 
 import numpy as np
 
+from goldmatrix.portable import tensors
 from goldmatrix.portable.arithmetic import Arithmetic
-from goldmatrix.portable.envelope import Envelope, Spread
-from goldmatrix.portable.tensors import FLOATS, Array, Tensor, Tensors
+from goldmatrix.portable.envelope import Envelope
+from goldmatrix.portable.tensors import Tensors
+from goldmatrix.worker.lockstep import Anyone
+from goldmatrix.worker.progress import PROGRESS
 from goldmatrix.worker.reference.branches import Branches
+from goldmatrix.worker.reference.cache import EnvelopeCache
+from goldmatrix.worker.reference.deviations import RUNS, Deviations
 from goldmatrix.worker.reference.noise import Noise
+from goldmatrix.worker.reference.screening import Screen
 
 Evaluate = Callable[[ContextManager[None]], Tensors]
 
-_RUNS = 16
 # A case that reads this many values gets fewer runs. The mean over its many elements makes up for that.
 _HEAVY_VALUES, _HEAVY_RUNS = 1 << 23, 6
 # Normal noise seldom flips an integer output, so it also gets runs with noise as large as a float's limit.
 _AMPLIFIED_RUNS, _AMPLIFIED_GAIN = 16, 10.0
-# An integer's limit (ten sigmas) is this many times the step that the element was seen to make.
-_STEPS = 1.5
-_ENOUGH_ELEMENTS = 256
-
-
-def envelopes(
-    evaluate: Evaluate, dtype: str, arithmetics: Sequence[Arithmetic], *, in_lockstep: bool = False
-) -> dict[str, Envelope]:
-    """An envelope for each arithmetic, by its key. Arithmetics that treat this case alike share one.
-
-    ``in_lockstep`` is for ranks: each must make the same number of runs, or their collectives would hang.
-    """
-    free = NoisyRuns(evaluate, dtype, Branches(is_measured=True), in_lockstep)
-    measured: list[tuple[dict[str, Any], Envelope]] = []
-    found = {}
-    for arithmetic in arithmetics:
-        envelope = next((e for used, e in measured if used.items() <= arithmetic._asdict().items()), None)
-        if envelope is None or in_lockstep:
-            envelope = _envelope(free, arithmetic)
-            measured.append((free.consulted, envelope))
-        found[arithmetic.key] = envelope
-    return found
-
-
-def least_sigmas(evaluate: Evaluate, dtype: str, arithmetic: Arithmetic) -> dict[str, float]:
-    """For each output, a sigma below every one that its envelope would have. It takes one noisy run."""
-    spreads = NoisyRuns(evaluate, dtype, Branches(is_measured=True)).sample(arithmetic)
-    return {name: spread.least_sigma() for name, spread in spreads.items()}
-
-
-def _envelope(free: NoisyRuns, arithmetic: Arithmetic) -> Envelope:
-    spreads, branches = free.measure(arithmetic), free.branches
-    flips, reach = branches.flips, branches.take_reach()
-    may_choose = branches.has_choices and any(spread.is_moved_integer for spread in spreads.values())
-    can_replay = (branches.flips_matter or may_choose) and not free.in_lockstep
-    steady: dict[str, _Spread] = {}
-    if flips and can_replay:
-        held = NoisyRuns(free.evaluate, free.dtype, Branches(branches.decisions, is_measured=True))
-        # Rounding can change which operators the case calls, and then no decision can be imposed.
-        with contextlib.suppress(IndexError, RuntimeError):
-            steady = held.measure(arithmetic)
-            reach = held.branches.take_reach()
-
-    wide, narrow = {}, {}
-    for name, spread in spreads.items():
-        wide[name] = spread.summary()
-        sigma = wide[name].sigma.data
-        if name in steady and (tight := steady[name].summary()).sigma.data.tobytes() != sigma.tobytes():
-            narrow[name] = tight
-        if spread.is_moved_integer and branches.has_choices and flips:
-            # A nearby index is not a nearly right answer, so only a branch replay can judge these.
-            is_index = spread.moved & ~steady[name].moved if name in steady else spread.moved
-            sigma[is_index.reshape(sigma.shape)] = np.inf
-    return Envelope(
-        spreads=wide,
-        reshaped=frozenset(name for name, spread in spreads.items() if spread.is_reshaped),
-        flips=flips if can_replay else None,
-        reach=reach if can_replay else None,
-        steady=narrow,
-    )
+_SKETCH_RUNS = 2
+# The numbers of runs after which outputs are screened.
+_SCREENED_AFTER = (1, 2, 3, 5, 8)
 
 
 class NoisyRuns:
     """Noisy runs of one case. ``branches`` records their decisions, and may impose others."""
 
-    def __init__(self, evaluate: Evaluate, dtype: str, branches: Branches, in_lockstep: bool = False) -> None:
-        self.evaluate, self.dtype, self.branches, self.in_lockstep = evaluate, dtype, branches, in_lockstep
+    def __init__(
+        self,
+        evaluate: Evaluate,
+        dtype: str,
+        branches: Branches,
+        anyone: Anyone = bool,
+        *,
+        signed: bool = False,
+    ) -> None:
+        self.evaluate, self.dtype, self.branches, self.anyone = evaluate, dtype, branches, anyone
         self.consulted: dict[str, Any] = {}  # the last arithmetic's fields that the runs read
-        self._noiseless = Noise(dtype, Arithmetic(), seed=0, gain=0, branches=branches)
+        self._noiseless = Noise(dtype, Arithmetic(), seed=0, gain=0, branches=branches, signed=signed)
         self.baseline = evaluate(self._noiseless.applied())  # the same operators, without noise
+        self.rounds = anyone(self._noiseless.values_read)  # a case that only moves values needs no run
+        self.count = _HEAVY_RUNS if anyone(self._noiseless.values_read > _HEAVY_VALUES) else RUNS
 
-    def sample(self, arithmetic: Arithmetic) -> dict[str, _Spread]:
-        """The float outputs' spreads after a single run."""
-        spreads = {name: spread for name, spread in self._empty_spreads().items() if spread.is_float}
-        (outputs,) = self._runs(arithmetic, 1, 1.0)
-        for name, spread in spreads.items():
-            spread.add(outputs.get(name))
-        return spreads
+    @property
+    def signature(self) -> str:
+        """The digest of all that the baseline computed, if it was ``signed``."""
+        return f"{self.dtype} {self._noiseless.signature.hexdigest()} {tensors.digest(self.baseline)}"
 
-    def measure(self, arithmetic: Arithmetic) -> dict[str, _Spread]:
-        self.consulted, plain, spreads = {}, self._noiseless, self._empty_spreads()
-        if not (plain.values_read or self.in_lockstep):  # a case that only moves values needs no run
-            return spreads
-        integers = {name: spread for name, spread in spreads.items() if not spread.is_float}
-        if integers or self.in_lockstep:
-            for outputs in self._runs(arithmetic, _AMPLIFIED_RUNS, _AMPLIFIED_GAIN):
-                for name, spread in integers.items():
-                    spread.add_moves(outputs.get(name))
-        if self.in_lockstep or any(spread.is_float or spread.is_moved_integer for spread in spreads.values()):
-            is_heavy = plain.values_read > _HEAVY_VALUES and not self.in_lockstep
-            for outputs in self._runs(arithmetic, _HEAVY_RUNS if is_heavy else _RUNS, 1.0):
-                for name, spread in spreads.items():
-                    spread.add(outputs.get(name))
-        return spreads
+    def measure(
+        self, arithmetic: Arithmetic, on_run: Callable[[], None] = lambda: None
+    ) -> dict[str, Deviations]:
+        self.consulted, outputs = {}, self.no_deviations()
+        if not self.rounds:
+            return outputs
+        integers = {name: output for name, output in outputs.items() if not output.is_float}
+        if self.anyone(integers):
+            for sample in itertools.islice(self.samples(arithmetic, _AMPLIFIED_GAIN), _AMPLIFIED_RUNS):
+                for name, output in integers.items():
+                    output.add_moves(sample.get(name))
+        if self.anyone(any(output.is_float or output.is_moved_integer for output in outputs.values())):
+            for _ in itertools.islice(self.adding_to(outputs, arithmetic), self.count):
+                on_run()
+        return outputs
 
-    def _empty_spreads(self) -> dict[str, _Spread]:
-        return {n: _Spread(y, self.dtype, self._noiseless.is_componentwise) for n, y in self.baseline.items()}
+    def no_deviations(self) -> dict[str, Deviations]:
+        return {name: Deviations(y, self.dtype, self._noiseless.mixing) for name, y in self.baseline.items()}
 
-    def _runs(self, arithmetic: Arithmetic, count: int, gain: float) -> Iterator[Tensors]:
-        for seed in range(count):
+    def adding_to(self, outputs: dict[str, Deviations], arithmetic: Arithmetic) -> Iterator[int]:
+        """Makes one run for each step, and yields how many it has made."""
+        for count, sample in enumerate(self.samples(arithmetic, 1.0), 1):
+            for name, output in outputs.items():
+                output.add(sample.get(name))
+            yield count
+
+    def samples(self, arithmetic: Arithmetic, gain: float) -> Iterator[Tensors]:
+        for seed in itertools.count():
             noise = Noise(self.dtype, arithmetic, seed, gain, self.branches.for_noisy_run(gain))
-            yield self.evaluate(noise.applied())
+            sample = self.evaluate(noise.applied())
             self.consulted.update(noise.consulted)
+            yield sample
 
 
-class _Spread:
-    """How one output varies over the noisy runs."""
+class Measurement:
+    """The envelopes of one case. Arithmetics that treat it alike share one."""
 
-    def __init__(self, baseline: Tensor, dtype: str, is_componentwise: bool) -> None:
-        self._is_componentwise = is_componentwise
-        self._shape, self._values = baseline.data.shape, baseline.values()
-        self.is_float = baseline.dtype in FLOATS
-        sizes = np.abs(self._values.astype(np.float64))
-        self._in_range = sizes <= (FLOATS.get(dtype, FLOATS["float32"]).largest if self.is_float else np.inf)
-        # Errors are measured against the largest value, so that their squares stay in range.
-        self._unit = float(sizes[self._in_range].max(initial=0)) or 1.0
-        self._squares = np.zeros(self._values.shape)
-        self._always_moved = np.ones(self._values.shape, bool)
-        self._energies: list[float] = []
-        self.is_reshaped = False
-        # For an integer output: the smallest and the largest move of each element, in any run.
-        self._step = np.full(0 if self.is_float else len(self._values), np.inf)
-        self._longest = np.zeros(len(self._step))
+    def __init__(
+        self, evaluate: Evaluate, dtype: str, anyone: Anyone = bool, cache: EnvelopeCache | None = None
+    ) -> None:
+        self._runs = NoisyRuns(evaluate, dtype, Branches(is_measured=True), anyone, signed=bool(cache))
+        self._anyone, self._cache = anyone, cache
+        self._measured: list[tuple[dict[str, Any], Envelope]] = []
+        self.planned, self._made = 0, 0  # the envelopes to expect, if progress is reported, and their runs
 
-    @property
-    def moved(self) -> Array:
-        return self._longest > 0
+    def envelope(self, arithmetic: Arithmetic) -> Envelope:
+        return self._once(arithmetic.key, arithmetic, self._envelope)
 
-    @property
-    def is_moved_integer(self) -> bool:
-        return bool(self._longest.any())
+    def sketch(self, arithmetic: Arithmetic) -> Envelope:
+        """A guess at the envelope. It tells what another arithmetic would do, and gives no verdict."""
+        return self._once(arithmetic.sketch_key, arithmetic, self._sketch)
 
-    def add_moves(self, sample: Tensor | None) -> None:
-        if sample is None or sample.data.shape != self._shape:
-            self.is_reshaped = True
-            return
-        values = sample.values()
-        # Integers past 2^53 can differ and still be equal as floats.
-        moves = np.maximum(np.abs(values.astype(np.float64) - self._values), values != self._values)
-        self._step = np.where(moves > 0, np.minimum(self._step, moves), self._step)
-        self._longest = np.maximum(self._longest, moves)
+    def bound(self, arithmetic: Arithmetic, screen: Screen) -> dict[str, Envelope]:
+        """Limits that the envelope's can only exceed, and that the screened outputs pass, with a sketch.
 
-    def add(self, sample: Tensor | None) -> None:
-        if not self.is_float:
-            self.add_moves(sample)
-        if sample is None or sample.data.shape != self._shape:
-            self.is_reshaped = True
-            return
-        values = sample.values().astype(np.float64, copy=False)
-        same = (values == self._values) | ((values != values) & (self._values != self._values))
-        with np.errstate(all="ignore"):
-            squares = ((values - self._values) / self._unit) ** 2
-            squares = np.where(same, 0, np.where(np.isnan(squares), np.inf, squares))
-        # What lies far past the dtype's range is infinite, however much it moves.
-        squares[~self._in_range & np.isinf(squares) & np.isfinite(values) & np.isfinite(self._values)] = 0
-        self._squares += squares
-        self._always_moved &= ~same
-        self._energies.append(float(squares[self._in_range & np.isfinite(squares)].sum()))
+        It is empty if a few runs leave them in doubt.
+        """
+        runs, outputs = self._runs, self._runs.no_deviations()
+        if not runs.rounds:
+            return {}
+        if self._anyone(not all(output.is_float for output in outputs.values())):
+            return {}  # an integer needs all of its runs to show whether it moves
+        with runs.branches.held():
+            for count in itertools.islice(runs.adding_to(outputs, arithmetic), min(runs.count, 8)):
+                self._advance()
+                if count not in _SCREENED_AFTER:
+                    continue
+                sketch = {name: output.sketch() for name, output in outputs.items()}
+                bound = {name: output.bound(runs.count) for name, output in outputs.items()}
+                is_vague = any(o.is_reshaped for o in outputs.values()) or screen.is_vague(sketch)
+                if self._anyone(is_vague):
+                    break
+                if not self._anyone(not screen.passes(bound)):
+                    return {arithmetic.bound_key: Envelope(bound), arithmetic.sketch_key: Envelope(sketch)}
+                if count > 1 and self._anyone(not screen.passes(sketch)):
+                    break  # more runs would hardly help
+        return {}
 
-    def summary(self) -> Spread:
-        sigma, freedom = (self._sigma(), self._freedom()) if self.is_float else self._of_integer()
-        magnitudes = sigma[np.isfinite(sigma) & (sigma > 0)]
-        fits = not magnitudes.size or (magnitudes.min() > 1e-37 and magnitudes.max() < 1e37)
-        dtype = "float32" if fits else "float64"
-        return Spread(Tensor.from_values(sigma.reshape(self._shape), dtype), freedom)
+    def _once(self, key: str, arithmetic: Arithmetic, measure: Callable[[Arithmetic], Envelope]) -> Envelope:
+        envelope = next(
+            (e for used, e in self._measured if used.items() <= arithmetic._asdict().items()), None
+        )
+        cache = self._cache if self._runs.rounds else None
+        key = f"{key} {self._runs.signature}" if cache else ""
+        kept = cache.get(key) if cache else None
+        if not self._anyone(kept is None) and kept is not None:
+            return kept
+        if self._anyone(envelope is None) or envelope is None:
+            envelope = measure(arithmetic)
+            self._measured.append((self._runs.consulted, envelope))
+        if cache:
+            cache.put(key, envelope)
+        return envelope
 
-    def least_sigma(self) -> float:
-        """No sigma lies below the floor in ``_sigma``, and many elements show that floor after one run."""
-        variance = self._squares[self._in_range & np.isfinite(self._squares)] / max(1, len(self._energies))
-        if self._is_componentwise or len(variance) < _ENOUGH_ELEMENTS or not variance.any():
-            return 0.0
-        return math.sqrt(min(_quiet_mean(variance)[0], float(np.median(variance)))) * self._unit / 2
+    def _advance(self) -> None:
+        self._made += 1
+        if self.planned:
+            PROGRESS.report(self._made / max(self._made + 1, self.planned * self._runs.count))
 
-    def _of_integer(self) -> tuple[Array, float]:
-        """An element that no run moved must be exact. One at a tie flips often, but never far."""
-        moved, sigma = self.moved, np.zeros(len(self._values))
-        own = np.sqrt(self._squares[moved] / max(1, len(self._energies))) * self._unit
-        if not own.size:
-            return sigma, self._freedom()
-        floored = np.maximum(own, np.median(own))
-        sigma[moved] = np.clip(floored, self._step[moved] * _STEPS / 10, self._longest[moved] * _STEPS / 10)
-        mostly_ties = np.sum((own / sigma[moved]) ** 2) > 2 * len(sigma)
-        # With many ties, correct results use much of their limits, so the RMS gets a single number's limit.
-        return sigma, 1.0 if mostly_ties else self._freedom()
+    def _sketch(self, arithmetic: Arithmetic) -> Envelope:
+        self._runs.consulted, outputs = {}, self._runs.no_deviations()
+        for _ in itertools.islice(self._runs.adding_to(outputs, arithmetic), _SKETCH_RUNS):
+            self._advance()
+        return Envelope({name: output.sketch() for name, output in outputs.items()})
 
-    def _sigma(self) -> Array:
-        variance = self._squares / max(1, len(self._energies))
-        settled = variance[self._in_range & np.isfinite(variance)]
-        # Few runs can underestimate an element's noise, so it gets at least the mean over its output.
-        floor: Any = 0.0
-        if settled.any():
-            quiet, ceiling = _quiet_mean(settled)
-            floor = np.where(variance > ceiling, settled.mean(), quiet)
-        if self._is_componentwise and len(self._energies) >= _RUNS:
-            # Each element's noise is well known here. The floor would hide a wrong exp(-20) beside exp(20).
-            floor = np.where(self._always_moved, np.minimum(floor, 2 * variance), floor)
-        sigma: Array = np.sqrt(np.maximum(variance, floor)) * self._unit
-        return sigma
+    def _envelope(self, arithmetic: Arithmetic) -> Envelope:
+        runs, branches, anyone = self._runs, self._runs.branches, self._anyone
+        branches.take_reach()
+        outputs = runs.measure(arithmetic, self._advance)
+        flips, reach = branches.flips, branches.take_reach()
+        may_choose = branches.has_choices and any(output.is_moved_integer for output in outputs.values())
+        can_replay = anyone((branches.flips_matter or may_choose) and (flips or branches.is_near_tie(reach)))
+        steady: dict[str, Deviations] = {}
+        if anyone(flips) and can_replay:
+            self.planned += bool(self.planned)
+            with branches.held():
+                steady = runs.measure(arithmetic, self._advance)
+            # Rounding can change which operators the case calls, and then no decision can be imposed.
+            if anyone(branches.lost_track):
+                steady = {}
+            else:
+                reach = branches.take_reach()
 
-    def _freedom(self) -> float:
-        """Estimates the number n of independent errors: their sum of squares varies by sqrt(2 / n)."""
-        energies = np.array(self._energies or [0.0])
-        most = max(1, self._values.size)
-        varies = np.var(energies / energies.mean()) if energies.any() else 0.0
-        return float(min(most, max(1, 2 / varies)) if varies else most)
-
-
-def _quiet_mean(variances: Array) -> tuple[float, float]:
-    """The mean without the elements that have far more noise, as a mask's -1e9 has, and where those begin."""
-    ceiling = float(np.quantile(variances[variances > 0], 0.1)) * 4.0**10
-    return float(variances[variances <= ceiling].mean()), ceiling
+        wide, narrow = {}, {}
+        for name, output in outputs.items():
+            wide[name] = output.summary()
+            sigma = wide[name].sigma.data
+            if name in steady and (tight := steady[name].summary()).sigma.data.tobytes() != sigma.tobytes():
+                narrow[name] = tight
+            if output.is_moved_integer and branches.has_choices and flips:
+                # A nearby index is not a nearly right answer, so only a branch replay can judge these.
+                is_index = output.moved & ~steady[name].moved if name in steady else output.moved
+                sigma[is_index.reshape(sigma.shape)] = np.inf
+        return Envelope(
+            spreads=wide,
+            reshaped=frozenset(name for name, output in outputs.items() if output.is_reshaped),
+            flips=flips if can_replay else None,
+            reach=reach if can_replay else None,
+            steady=narrow,
+        )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import math
 import random
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -23,14 +25,21 @@ from goldmatrix.worker.modes import (
 )
 from goldmatrix.worker.reference import operators
 from goldmatrix.worker.reference.branches import Branches
-from goldmatrix.worker.reference.operators import Kind
+from goldmatrix.worker.reference.formulas import SCALED_PRODUCT, formula_of
+from goldmatrix.worker.reference.operators import Kind, Mixing
+from goldmatrix.worker.tree import named_leaves
 
 # Float64 can't imitate its own last bits, so a float64 case is treated as having 50 bits.
 _FORMATS = {**FLOATS, "float64": FLOATS["float64"]._replace(bits=50)}
 # Uniform noise of this many roundoffs is as large as one rounding.
 _UNIFORM = 0.75
+# Hopper's tensor cores keep 14 bits of a sum of float8 products, and hand it on to float32 every 128 terms.
+_FLOAT8_SUM_BITS, _FLOAT8_SUM_DEPTH = 14, 128
+# Larger operands are perturbed in pieces that fit the CPU's cache. A prime length lines up with no row.
+_LARGE, _PIECE = 1 << 18, 32749
 
 
+@functools.lru_cache(maxsize=None)
 def _format_of(dtype: torch.dtype) -> FloatFormat:
     name = str(dtype).replace("torch.", "").replace("complex128", "float64").replace("complex64", "float32")
     return _FORMATS.get(name, _FORMATS["bfloat16"])
@@ -40,12 +49,20 @@ class Noise(OperatorMode):
     """One noisy run. ``gain`` scales the noise. ``consulted`` collects the arithmetic's fields it read."""
 
     def __init__(
-        self, dtype: str, arithmetic: Arithmetic, seed: int, gain: float, branches: Branches
+        self,
+        dtype: str,
+        arithmetic: Arithmetic,
+        seed: int,
+        gain: float,
+        branches: Branches,
+        signed: bool = False,
     ) -> None:
         super().__init__()
         self.consulted: dict[str, Any] = {}
         self.values_read = 0  # by the operators that round
-        self.is_componentwise = True  # no operator spreads the error of large values over small ones
+        self.mixing = Mixing.NONE
+        self.signature, self._is_signed = hashlib.sha256(), signed  # of each operator and its results
+        self._float8_depth = 0.0  # inside a float8 product: the terms that it adds with few bits
         self.nominal = self.format = _FORMATS.get(dtype, _FORMATS["float32"])
         self.recurrent = False
         self._arithmetic, self._random, self._gain = arithmetic, random.Random(seed), gain
@@ -67,17 +84,35 @@ class Noise(OperatorMode):
         return self.consulted.setdefault(name, getattr(self._arithmetic, name))
 
     def on_call(self, call: Call) -> Any:
-        return self._branches.around(call, lambda: self._rounding(call))
+        if formula := formula_of(call):
+            if call.name == SCALED_PRODUCT:
+                self._float8_depth = math.inf if call.arguments.get("use_fast_accum") else _FLOAT8_SUM_DEPTH
+            with self:
+                result = formula()
+            self._float8_depth = 0.0
+            return result
+        result = self._branches.around(call, lambda: self._rounding(call))
+        if self._is_signed:
+            self._sign(call, result)
+        return result
+
+    def _sign(self, call: Call, result: Any) -> None:
+        parts = [str(call.operator), self.format, self.recurrent, self._float8_depth, in_backward_pass()]
+        parts += [(t.dtype, t.shape) for t in tensors_in([call.arguments, result])]
+        parts += [leaf for _, leaf in named_leaves(call.arguments) if isinstance(leaf, (int, float, str))]
+        if operators.kind_of(call) not in (Kind.EXACT, Kind.COLLECTIVE) and not call.is_seeded:
+            parts += [float(t.abs().sum()) for t in _results(call, result) if t.element_size() > 1]
+        self.signature.update(repr(parts).encode())
 
     def _rounding(self, call: Call) -> Any:
         kind = operators.kind_of(call)
-        operands = [t for t in tensors_in(call.arguments) if is_float(t)]
         if kind is Kind.EXACT:
             return call.run()
+        operands = [t for t in tensors_in(call.arguments) if is_float(t)]
         result = self._noisy(call, kind, operands) if self._gain else call.run()
         if operands or _results(call, result):  # integer arithmetic is exact
             self.values_read += 1 + sum(operand.numel() for operand in operands)
-            self.is_componentwise &= operators.is_componentwise(call, kind)
+            self.mixing = max(self.mixing, operators.mixing_of(call, kind))
         return result
 
     def _noisy(self, call: Call, kind: Kind, operands: list[torch.Tensor]) -> Any:
@@ -152,6 +187,8 @@ class Noise(OperatorMode):
         error = max(transformed, _sum_error(form, depth, repeats))
         if form.bits < 24 and self._allows("half_reductions"):
             error *= 2
+        if self._float8_depth and self._allows("tensor_cores"):
+            error = max(error, 2.0**-_FLOAT8_SUM_BITS * _roundings(min(depth, self._float8_depth)))
         bits = self._operand_bits(kind, form)
         on_cores = bits < 24 and self._allows("tensor_cores")
         truncate = on_cores and bits < form.bits
@@ -163,6 +200,10 @@ class Noise(OperatorMode):
             if on_cores:  # their sums truncate, so the loss grows with the depth instead of its root
                 tensor.mul_(1 - longest * 2.0**-25 * self._gain)
             self._round_result(tensor, form, error)
+            if tensor.dim() > 2 and operators.transform_depth(call):
+                # A transform gives the small values of a plane the errors of its large ones.
+                typical = tensor.abs().mean(tuple(range(2, tensor.dim())), keepdim=True)
+                self._cancel(tensor, (typical - tensor.abs()).clamp_min(0), max(error, alike))
         return result
 
     def _operand_bits(self, kind: Kind, form: FloatFormat) -> int:
@@ -196,15 +237,31 @@ class Noise(OperatorMode):
         def perturbed(tensor: torch.Tensor) -> torch.Tensor:
             if not is_float(tensor):
                 return tensor
+            if tensor.dtype == torch.float64 and tensor.numel() > _LARGE and not tensor.is_neg():
+                return self._perturbed_in_pieces(tensor, error, truncate, unequal)
             copy = tensor.resolve_conj().clone()
             parts = _real(copy)
             values = parts.double()
             shares = torch.empty(values.shape, dtype=torch.float32)
             shares.uniform_(-unequal, unequal, generator=self._generator)
-            _add(parts, self._rounding_error(values, error, truncate).addcmul_(values, shares))
+            _add(parts, self._grid(error, truncate)(values).addcmul_(values, shares))
             return copy
 
         return map_tensors(perturbed, arguments)
+
+    def _perturbed_in_pieces(
+        self, tensor: torch.Tensor, error: float, truncate: bool, unequal: float
+    ) -> torch.Tensor:
+        """Many times as fast for a model's weights, since the pieces draw on one table of noise."""
+        copy, grid = torch.empty_like(tensor), self._grid(error, truncate)
+        source = tensor if copy.stride() == tensor.stride() else copy.copy_(tensor)
+        factors = torch.empty(2 * _PIECE, dtype=torch.float64)
+        factors.uniform_(1 - unequal, 1 + unequal, generator=self._generator)
+        pieces = (x.as_strided([x.numel()], [1]).split(_PIECE) for x in (source, copy))
+        for values, noisy in zip(*pieces):
+            noise, start = grid(values).nan_to_num_(0, 0, 0), self._random.randrange(_PIECE)
+            torch.addcmul(noise, values, factors[start : start + len(values)], out=noisy)
+        return copy
 
     def _round_result(
         self, tensor: torch.Tensor, form: FloatFormat, error: float, spare_exact: bool = False
@@ -213,7 +270,7 @@ class Noise(OperatorMode):
         values = parts.double()
         # A tensor that the case cast is rounded already: small noise would only be rounded away again.
         cast = _format_of(parts.dtype).bits <= form.bits < 50
-        noise = self._rounding_error(values, 2 * error if cast else error)
+        noise = self._grid(2 * error if cast else error)(values)
         if form is _FORMATS["float16"]:
             step = 2 * form.smallest_normal * form.roundoff / self._random.uniform(0.7, 1.4)
             underflow = (values / step).round() * step - values
@@ -223,14 +280,20 @@ class Noise(OperatorMode):
             noise = noise * (_with_bits(values, form.bits - 4 if cast else form.bits) != values)
         _add(parts, noise)
 
-    def _rounding_error(self, values: torch.Tensor, error: float, truncate: bool = False) -> torch.Tensor:
-        """Rounding on a randomly scaled grid: unlike independent noise, equal values err alike."""
+    def _grid(self, error: float, truncate: bool = False) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Gives the errors of rounding on a randomly scaled grid. On it, equal values err alike."""
         error = min(error * self._gain, 0.25)
         bits = math.ceil(-math.log2(error))
         scale = self._random.uniform(0.5, 1)
-        scaled = values * scale
         share = self._backward_share if truncate and in_backward_pass() else 1
-        return (_with_bits(scaled, bits, truncate) - scaled) * (share * math.ldexp(error, bits) / scale)
+
+        def errors(values: torch.Tensor) -> torch.Tensor:
+            scaled = values * scale
+            return (
+                _with_bits(scaled, bits, truncate).sub_(scaled).mul_(share * math.ldexp(error, bits) / scale)
+            )
+
+        return errors
 
 
 class _FunctionWatcher(TorchFunctionMode):
@@ -253,8 +316,11 @@ class _FunctionWatcher(TorchFunctionMode):
 
 
 def _add(parts: torch.Tensor, noise: torch.Tensor) -> None:
-    noisy = (parts + noise).to(parts.dtype)
-    parts.copy_(torch.where(noisy.isfinite(), noisy, parts))
+    if parts.dtype == torch.float64:
+        parts.add_(noise.nan_to_num_(0, 0, 0))
+    else:
+        noisy = (parts + noise).to(parts.dtype)
+        parts.copy_(torch.where(noisy.isfinite(), noisy, parts))
 
 
 def _autocast_format() -> FloatFormat:
@@ -268,7 +334,7 @@ def _autocast_format() -> FloatFormat:
 def _with_bits(values: torch.Tensor, bits: int, truncate: bool = False) -> torch.Tensor:
     dropped = 53 - bits
     pattern = values.resolve_neg().view(torch.int64) + (0 if truncate else 1 << dropped >> 1)
-    return (pattern & -(1 << dropped)).view(torch.float64)
+    return pattern.bitwise_and_(-(1 << dropped)).view(torch.float64)
 
 
 def _working(form: FloatFormat) -> FloatFormat:

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 
 import torch
 
+from goldmatrix.worker.dtypes import is_float8
 from goldmatrix.worker.modes import Call
 
 
@@ -23,6 +24,15 @@ class Kind(enum.Enum):
     COLLECTIVE = enum.auto()  # sums over ranks
 
 
+class Mixing(enum.IntEnum):
+    """How far an operator spreads the errors of large values over small ones."""
+
+    NONE = enum.auto()  # each result's error stems from its own terms
+    SLICES = enum.auto()  # within a row or a plane, as a normalisation or Winograd's convolution does
+    ALL = enum.auto()  # as a solver or an FFT does; also any operator that is not known here
+
+
+_NORMALISATIONS = re.compile("(layer|batch|group|rms)_norm|softmax")
 _NAMES = {
     Kind.EXACT: """
         _conj _conj_physical _local_scalar_dense _neg_view _reshape_alias _unsafe_index _unsafe_view abs
@@ -76,7 +86,8 @@ def kind_of(call: Call) -> Kind:
         return Kind.EXACT
     if arguments.get("accumulate") or arguments.get("reduce"):
         return Kind.SUM
-    if name in ("_to_copy", "copy") and not _converts(call):
+    # A cast to float8 is a branch point, and one from float8 loses nothing.
+    if name in ("_to_copy", "copy") and (len(set(ends := _ends(call))) == 1 or any(map(is_float8, ends))):
         return Kind.EXACT
     if arguments.get("alpha", 1) != 1 and name in ("add", "sub", "rsub"):
         return Kind.FORMULA
@@ -87,17 +98,21 @@ def kind_of(call: Call) -> Kind:
     return Kind.FORMULA if torch.Tag.pointwise in call.operator.tags else Kind.SUM
 
 
-def _converts(call: Call) -> bool:
+def _ends(call: Call) -> tuple[object, object]:
+    """The dtypes that a copy reads and writes."""
     source = call.arguments.get("src", call.arguments["self"])
     target = call.arguments.get("dtype") or getattr(call.arguments["self"], "dtype", None)
-    return getattr(source, "dtype", None) != target
+    return getattr(source, "dtype", None), target
 
 
-def is_componentwise(call: Call, kind: Kind) -> bool:
-    """Whether each result's error stems from its own terms alone. A solver or an FFT mixes them all."""
-    if kind is Kind.SUM:
-        return call.name in ("sum", "mean", "cumsum", "prod", "cumprod", "_softmax")
-    return kind is not Kind.CONVOLUTION and (kind is not Kind.MATMUL or call.name in _KINDS)
+def mixing_of(call: Call, kind: Kind) -> Mixing:
+    if kind is Kind.CONVOLUTION:
+        return Mixing.SLICES if transform_depth(call) else Mixing.NONE
+    if kind is Kind.MATMUL:
+        return Mixing.NONE if call.name in _KINDS else Mixing.ALL
+    if kind is not Kind.SUM or call.name in ("sum", "mean", "cumsum", "prod", "cumprod", "_softmax"):
+        return Mixing.NONE
+    return Mixing.SLICES if _NORMALISATIONS.search(call.name) else Mixing.ALL
 
 
 def cancelled_term(call: Call) -> torch.Tensor | float | None:

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from goldmatrix.worker.dtypes import is_float, wide_dtype
 from goldmatrix.worker.modes import Call, OperatorMode, in_backward_pass, map_tensors, tensors_in
+from goldmatrix.worker.reference.formulas import formula_of
 from goldmatrix.worker.reference.operators import Kind, is_bookkeeping, kind_of
 
 _EMPTY = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
@@ -66,7 +67,7 @@ class Widening(OperatorMode):
         """``rounds`` rounds every result to the narrowest dtype, for a rough envelope."""
         super().__init__()
         self._as_written, self._rounding = as_written, as_written.narrowest if rounds else None
-        self._half = torch.bfloat16  # the half dtype that the case last asked for
+        self._by_size = {4: torch.float32, 2: torch.bfloat16}  # the dtypes that the case last asked for
         self._has_narrow_leaves = False
         self._empty: dict[StorageWeakRef, torch.dtype] = {}  # empty tensors' original dtypes
 
@@ -75,15 +76,18 @@ class Widening(OperatorMode):
             return _widened(args[0])
         if func is torch.ops.aten.view.dtype and args[0].dtype == torch.float64:
             # Code that reads a float's bits needs those of the dtype that it asked for.
-            asked = {4: torch.float32, 2: self._half}.get(torch.empty(0, dtype=args[1]).element_size())
+            asked = self._by_size.get(torch.empty(0, dtype=args[1]).element_size())
             return func(args[0].to(asked), args[1])
         self._has_narrow_leaves |= any(t.requires_grad and _is_narrow(t) for t in tensors_in(args))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def on_call(self, call: Call) -> Any:
+        if formula := formula_of(call):
+            with self:
+                return formula()
         name, asked = call.name, call.arguments.get("dtype")
-        if asked in (torch.float16, torch.bfloat16):
-            self._half = asked
+        if isinstance(asked, torch.dtype) and asked.is_floating_point and _FINFO(asked).bits < 32:
+            self._by_size[_FINFO(asked).bits // 8] = asked
         # Autograd casts a gradient to the dtype of its leaf, and raises if it gets another.
         if is_bookkeeping(call) or (name == "_to_copy" and self._has_narrow_leaves and in_backward_pass()):
             return call.run()

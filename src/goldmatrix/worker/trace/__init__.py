@@ -14,7 +14,7 @@ from goldmatrix.worker.trace.modules import check_module
 from goldmatrix.worker.trace.step_checker import StepChecker
 
 if HAS_DISPATCH_MODES:
-    from goldmatrix.worker.trace.operators import CheckingOperators
+    from goldmatrix.worker.trace.operators import CheckingOperators, CountingOperators
 
 
 def trace(evaluator: Evaluator, case: Case, order: Order, script: Path) -> Trace:
@@ -32,8 +32,9 @@ def trace(evaluator: Evaluator, case: Case, order: Order, script: Path) -> Trace
         operators = StepChecker("operator", case.dtype, order, thread)
         modules = StepChecker("module", case.dtype, order, thread)
         if HAS_DISPATCH_MODES:
+            run(operators, counting := CountingOperators())
             with operators.places.followed():
-                run(operators, CheckingOperators(operators))
+                run(operators, CheckingOperators(operators, counting.total))
         # A module can be wrong though each of its operators is right, if it takes another path in float64.
         if not HAS_DISPATCH_MODES or (order.failed and not operators.wrong):
             run(modules, modules.places.followed(functools.partial(check_module, modules)))

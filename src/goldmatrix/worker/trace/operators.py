@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from goldmatrix.worker.modes import Call, OperatorMode, in_backward_pass
+from goldmatrix.worker.progress import PROGRESS
 from goldmatrix.worker.trace.places import Place
 from goldmatrix.worker.trace.script import Script, literal
 from goldmatrix.worker.trace.step_checker import StepCall, StepChecker, Widen, without_indices
@@ -27,13 +28,26 @@ _DEFINED: dict[str, Sequence[int]] = {
 }
 
 
-class CheckingOperators(OperatorMode):
-    def __init__(self, checker: StepChecker) -> None:
+class CountingOperators(OperatorMode):
+    def __init__(self) -> None:
         super().__init__()
-        self._checker = checker
+        self.total = 0
+
+    def on_call(self, call: Call) -> Any:
+        self.total += _work(call)
+        return call.run()
+
+
+class CheckingOperators(OperatorMode):
+    def __init__(self, checker: StepChecker, total: int) -> None:
+        """``total`` comes from ``CountingOperators``, for the estimate of the time that is left."""
+        super().__init__()
+        self._checker, self._total, self._done = checker, total, 0
         self._made_at: dict[int, Place] = {}  # by the number of an autograd node
 
     def on_call(self, call: Call) -> Any:
+        PROGRESS.report(self._done / max(self._total, self._done + 1))
+        self._done += _work(call)
         place, name = self._place(), call.name
         is_random = call.is_seeded and not _ATTENTION.match(name)
         if call.operator.namespace == "c10d" or is_random or _UNDEFINED.search(name):
@@ -69,6 +83,11 @@ class CheckingOperators(OperatorMode):
         place = self._checker.places.here()
         self._made_at.setdefault(torch.autograd._get_sequence_nr() - 1, place)
         return place
+
+
+def _work(call: Call) -> int:
+    """A call costs as much as this many values do."""
+    return 10_000 + sum(x.numel() for x in leaves(call.read, Tensor))
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from goldmatrix.portable.envelope import Envelope
-from goldmatrix.portable.limits import absolute_errors, derived_limits, rms_share
+from goldmatrix.portable.limits import absolute_errors, derived_limits, margin, rms_share
 from goldmatrix.portable.protocol import Order, Step, Trace
 from goldmatrix.portable.tensors import FLOATS, Array, Tensors
 from goldmatrix.worker.cases.context import Jitter
@@ -22,11 +22,12 @@ from goldmatrix.worker.cases.outputs import capture
 from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
 from goldmatrix.worker.dtypes import is_float, wide_dtype
 from goldmatrix.worker.reference.rough_envelope import rough_envelope
+from goldmatrix.worker.reference.screening import Screen
 from goldmatrix.worker.trace.places import Place, Places
 from goldmatrix.worker.trace.script import Script, fails
 
 if HAS_DISPATCH_MODES:
-    from goldmatrix.worker.reference.envelope import envelopes, least_sigmas
+    from goldmatrix.worker.reference.envelope import Measurement
 
 _MOST_STEPS = 5
 
@@ -76,11 +77,11 @@ class StepChecker:
 
     def _check(self, call: StepCall) -> None:
         found = max(self._findings(call), key=lambda f: (f.margin > 1, f.error), default=None)
-        error, margin = found[:2] if found else (0.0, 0.0)
-        step = Step(call.name, "", call.place.source, call.place.backward, error, margin)
+        error, worst = found[:2] if found else (0.0, 0.0)
+        step = Step(call.name, "", call.place.source, call.place.backward, error, worst)
         self._steps.append((step, call.place))
-        matters_most = not self.wrong and (margin > 1 or (self._order.is_vague and error > self._largest))
-        if margin > 1:
+        matters_most = not self.wrong and (worst > 1 or (self._order.is_vague and error > self._largest))
+        if worst > 1:
             self.wrong.append(self._steps[-1])
         if found and matters_most:
             self._largest, self._script = error, None
@@ -96,14 +97,12 @@ class StepChecker:
         named = [dtype for dtype in (*dtypes, call.dtype) if dtype in FLOATS]
         dtype = min(named, key=FLOATS.__getitem__)
         actual, expected = capture(list(call.outputs)), evaluate(contextlib.nullcontext())
-        least = functools.lru_cache(None)(lambda: least_sigmas(evaluate, dtype, self._arithmetic))
-        envelope = functools.lru_cache(None)(lambda: self._envelope(evaluate, expected, dtype))
+        envelope = functools.lru_cache(None)(lambda: self._envelope(evaluate, actual, expected, dtype))
 
         def ever_wider_limits(name: str, size: Array) -> Iterator[tuple[Array, float]]:
             """Most steps pass limits that are narrower than an envelope's, and far cheaper to find."""
             if expected[name].dtype in FLOATS and HAS_DISPATCH_MODES and not self._order.is_vague:
                 yield self._derived(np.zeros(1), math.inf, size, dtype)
-                yield self._derived(np.array([least().get(name, 0.0)]), math.inf, size, dtype)
             yield self._limits(envelope(), name, size, dtype)
 
         for name, tensor in actual.items():
@@ -119,15 +118,20 @@ class StepChecker:
                 continue
             size = np.abs(np.nan_to_num(wanted.astype(np.float64), posinf=0, neginf=0))
             for limits, share in ever_wider_limits(name, size):
-                if (margin := _margin(errors, limits, share)) <= 1:
+                if (worst := margin(errors, limits, share)) <= 1:
                     break
             with np.errstate(all="ignore"):
                 error = np.linalg.norm(errors) / max(np.linalg.norm(size), np.linalg.norm(limits[size == 0]))
-            yield _Finding(float(error), margin, int(name), wanted, limits, share)
+            yield _Finding(float(error), worst, int(name), wanted, limits, share)
 
-    def _envelope(self, evaluate: Callable[..., Tensors], baseline: Tensors, dtype: str) -> Envelope:
+    def _envelope(
+        self, evaluate: Callable[..., Tensors], actual: Tensors, baseline: Tensors, dtype: str
+    ) -> Envelope:
         if HAS_DISPATCH_MODES:
-            return envelopes(evaluate, dtype, [self._arithmetic])[self._arithmetic.key]
+            measurement, arithmetic = Measurement(evaluate, dtype), self._arithmetic
+            screen = Screen(actual, baseline, dtype, self._order.factors._replace(inconclusive=math.inf))
+            bound = {} if self._order.is_vague else measurement.bound(arithmetic, screen)
+            return bound.get(arithmetic.bound_key) or measurement.envelope(arithmetic)
 
         def jittered(jitter: Jitter) -> Tensors:
             def widen(x: torch.Tensor) -> torch.Tensor:
@@ -153,7 +157,7 @@ class StepChecker:
         return self._derived(sigma, freedom, size, dtype)
 
     def _derived(self, sigma: Array, freedom: float, size: Array, dtype: str) -> tuple[Array, float]:
-        element, rms = self._order.sigmas
+        element, rms, _ = self._order.factors
         share = rms_share(freedom, rms / element)
         return derived_limits(sigma, size, dtype, element, share), share
 
@@ -177,12 +181,6 @@ class StepChecker:
 
     def _is_container(self, place: Place) -> bool:
         return self._level == "module" and place.module is not None and bool(list(place.module.children()))
-
-
-def _margin(errors: Array, limits: Array, share: float) -> float:
-    with np.errstate(all="ignore"):
-        margins = np.where(np.isinf(limits) | (errors == 0), 0, errors / limits)
-        return float(max(margins.max(), math.sqrt(np.square(margins).mean()) / share))
 
 
 def _errors(found: Array, wanted: Array, dtype: str) -> Array:
