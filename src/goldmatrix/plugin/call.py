@@ -102,7 +102,7 @@ class Call:
         )
 
     def _draws(self) -> tuple[dict[str, Tensor], bool, str]:
-        """What the call drew from torch's generator and whether it returns only that, or why that is unknown."""
+        """What the call drew and whether it returns only that, or why its draws are unknown."""
         if not HAS_DISPATCH_MODES or all(map(torch.equal, self._generators, self._left)):
             return {}, False, ""
         from goldmatrix.worker.draws import Rerun, recorded

@@ -10,7 +10,7 @@ import torch
 from goldmatrix.portable import tensors
 from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.protocol import INVARIANTS_OUTPUT, Outcome
-from goldmatrix.portable.tensors import Tensors
+from goldmatrix.portable.tensors import Array, Tensors
 from goldmatrix.worker.cases import decorator
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Context, Jitter
@@ -54,6 +54,7 @@ class Evaluator(NamedTuple):
         seed_offset: int = 0,
         jitter: Jitter | None = None,
         draws: Tensors | None = None,
+        drawn: dict[object, Array] | None = None,
     ) -> Run:
         self.switches.reset(seed_of(case.id), offset=seed_offset, keep_denormals=reference)
         decorator.invariants_checked = 0
@@ -69,6 +70,7 @@ class Evaluator(NamedTuple):
             jitter=jitter,
             on_input=usage.note_input,
             draws=draws,
+            drawn=drawn,
         )
         try:
             with device.arithmetic(), mode:

@@ -84,11 +84,12 @@ class OperatorMode(TorchDispatchMode):
         if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if _Schema(func).name == "_euclidean_dist":
+        schema = _Schema(func)
+        if schema.is_view:
+            return func(*args, **kwargs)
+        if schema.name == "_euclidean_dist":
             with self:
                 return _expanded_distance(*args)
-        if _Schema(func).is_view:
-            return func(*args, **kwargs)
         return self.on_call(Call(func, args, kwargs))
 
     @classmethod

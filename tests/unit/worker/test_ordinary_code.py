@@ -44,7 +44,7 @@ DRAWING = {
 @pytest.mark.parametrize("name", DRAWING)
 def test_a_reference_is_given_what_the_case_drew(name, dtype):
     recorded = RecordedCase(DRAWING[name], dtype)
-    assert recorded.draws and not recorded.returns_draws
+    assert (bool(recorded.draws), recorded.returns_draws) == (True, False)
     assert (recorded.verdict(), recorded.verdict(1.0001 if dtype == "float32" else 1.15)) == ("new", "failed")
 
 

@@ -20,8 +20,8 @@ from goldmatrix.runtimes import Launch, Runtime
 from goldmatrix.vendors import VENDORS, Gpu
 
 _MOST_REFERENCE_WORKERS = 8
-# Starting another worker pays off for this many cases, or for cases that took this long.
-_REFERENCES_EACH, _SECONDS_EACH = 250, 3
+# Starting another worker pays off for this many cases, or for cases that took this long in their cell.
+_REFERENCES_EACH, _SECONDS_EACH = 250, 0.2
 
 # ATen, oneDNN and MKL each choose their own kernels, so each needs its own cap.
 _X86_CAPS = {
@@ -29,6 +29,9 @@ _X86_CAPS = {
     "avx2": {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"},
     "avx512": {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE", "MKL_ENABLE_INSTRUCTIONS": "AVX512"},
 }
+
+# A reference runs many small operators, between which idle threads must not spin.
+_FOR_REFERENCES = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 WORKER_FOLDER = "worker"
 _ENTRY_POINT = """\
@@ -88,7 +91,8 @@ class CellWorkers:
     def on_cpu(self, name: str, seconds: Sequence[float]) -> Sequence[WorkerClient]:
         # A reference keeps little more than one core busy, so several workers beat several threads.
         cores, threads = self._local.host.cores, int(self._cell.threads)
-        wanted = max(len(seconds) // _REFERENCES_EACH, int(sum(seconds) / _SECONDS_EACH))
+        shared = sum(seconds) - max(seconds, default=0)  # the slowest case can't be split
+        wanted = max(len(seconds) // _REFERENCES_EACH, 1 + int(shared / _SECONDS_EACH))
         count = max(1, min(wanted, len(seconds), cores, _MOST_REFERENCE_WORKERS))
         if count > 1:
             threads = min(threads, cores // count)
@@ -105,7 +109,9 @@ class CellWorkers:
         folder = self._run / CELLS_FOLDER / cell.id / name
         launch = Launch(
             arguments=[str(_copy_worker(self._run / WORKER_FOLDER))],
-            environment=self._environment(threads, on_cpu) | settings.env,
+            environment=self._environment(threads, on_cpu)
+            | (_FOR_REFERENCES if for_references else {})
+            | settings.env,
             gpus=gpus,
             workdir=local.root,
             writable=[self._run, *filter(None, [self._cache])],

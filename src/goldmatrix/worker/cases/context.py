@@ -13,6 +13,10 @@ from goldmatrix.portable.tensors import FLOATS, Array, Tensors, dtype_name
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
 from goldmatrix.worker.cases.outputs import capture, difference
 from goldmatrix.worker.cases.random_stream import GENERATOR, Stream, rounded, seed_of
+from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
+
+if HAS_DISPATCH_MODES:
+    from torch.utils._python_dispatch import _disable_current_modes
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 Jitter = Callable[[Array], Array]  # perturbs an input, for a rough envelope
@@ -35,7 +39,10 @@ class Context:
         jitter: Jitter | None = None,
         on_input: Callable[[torch.Tensor], None] | None = None,
         draws: Tensors | None = None,
+        drawn: dict[object, Array] | None = None,
     ) -> None:
+        """A reference's many runs share ``drawn``, so that each random input is computed once."""
+        self._drawn = {} if drawn is None else drawn
         self.device = torch.device(device)
         self.nominal_dtype: torch.dtype = getattr(torch, dtype)
         self.dtype = torch.float64 if reference and dtype in FLOATS else self.nominal_dtype
@@ -56,14 +63,11 @@ class Context:
 
     def randn(self, *shape: Any, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
         """Normal values, cut off at four standard deviations."""
-        size = _size(shape)
-        return self._input(self._rounded(self._stream.normal(math.prod(size)) * std + mean).reshape(size))
+        return self._floats(Stream.normal, _size(shape), std, mean)
 
     def rand(self, *shape: Any, low: float = 0.0, high: float = 1.0) -> torch.Tensor:
         """Uniform values. Rounding to a narrow dtype can reach ``high``."""
-        size = _size(shape)
-        values = self._stream.uniform(math.prod(size)) * (high - low) + low
-        return self._input(self._rounded(values).reshape(size))
+        return self._floats(Stream.uniform, _size(shape), high - low, low)
 
     def randint(self, low: int, high: int, shape: int | Sequence[int]) -> torch.Tensor:
         """int64 values from ``low`` up to, but without, ``high``."""
@@ -139,6 +143,18 @@ class Context:
         self._ways.append(results)
         return results
 
+    def _floats(
+        self, draw: Callable[[Stream, int], Array], size: tuple[int, ...], scale: float, offset: float
+    ) -> torch.Tensor:
+        key = (self._stream.position, draw, size, repr(scale), repr(offset))
+        if key in self._drawn:
+            self._stream.skip(math.prod(size))
+            return self._input(self._drawn[key])
+        values = self._rounded(draw(self._stream, math.prod(size)) * scale + offset).reshape(size)
+        if self._is_reference:
+            self._drawn[key] = values
+        return self._input(values)
+
     def _weights(self, name: str, shape: torch.Size) -> torch.Tensor:
         if len(shape) >= 2:
             return self.randn(shape, std=1 / math.sqrt(max(1, math.prod(shape[1:]))))
@@ -160,9 +176,9 @@ class Context:
         if self._is_reference and values.dtype.kind == "f":
             # Cast in NumPy, because an envelope's runs would add rounding noise to a cast in torch.
             values = self._jitter(values) if self._jitter else values.astype(np.float64)
-            if values.size > _LARGE:
+            if HAS_DISPATCH_MODES:
                 self._has_float_inputs = True
-                return torch.from_numpy(values).to(self.dtype)
+                return _copied(values, self.dtype)
         source = torch.from_numpy(values)
         # The copy gets torch's alignment, on which the bits of some kernels depend.
         placed = source.to(self.device, self.dtype if values.dtype.kind == "f" else source.dtype, copy=True)
@@ -177,6 +193,12 @@ class Context:
             tensor.grad = None
             tensor.data = data
         return f"{GENERATOR}:{self._inputs.hexdigest()[:16]}"
+
+
+def _copied(values: Array, dtype: torch.dtype) -> torch.Tensor:
+    """For a reference. Its modes would only slow this down, which costs the ops suite 10%."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return torch.from_numpy(values).to(dtype, copy=values.size <= _LARGE)
 
 
 def _size(shape: Sequence[Any]) -> tuple[int, ...]:

@@ -29,10 +29,20 @@ def seed_of(case_id: str) -> int:
 class Stream:
     def __init__(self, seed: int) -> None:
         self._bits = np.random.PCG64(seed)
+        self.position = 0
+
+    def skip(self, count: int) -> None:
+        self._bits.advance(count)
+        self.position += count
+
+    def _raw(self, count: int) -> Array:
+        self.position += count
+        return self._bits.random_raw(count)
 
     def uniform(self, count: int) -> Array:
         """Float64 values in [0, 1)."""
-        return (self._bits.random_raw(count) >> np.uint64(11)) * 2.0**-53
+        values: Array = (self._raw(count) >> np.uint64(11)) * 2.0**-53
+        return values
 
     def normal(self, count: int) -> Array:
         knots, slopes = _inverse_cdf()
@@ -42,7 +52,8 @@ class Stream:
         return values
 
     def integers(self, low: int, high: int, count: int) -> Array:
-        return (self._bits.random_raw(count) % np.uint64(high - low)).astype(np.int64) + np.int64(low)
+        values: Array = (self._raw(count) % np.uint64(high - low)).astype(np.int64) + np.int64(low)
+        return values
 
 
 def quantiles() -> Array:

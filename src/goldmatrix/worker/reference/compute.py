@@ -11,7 +11,7 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.protocol import Order
-from goldmatrix.portable.tensors import FLOATS, Tensors
+from goldmatrix.portable.tensors import FLOATS, Array, Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Jitter
 from goldmatrix.worker.cases.decorator import UNPORTABLE_DRAWS, DefinitionError, Skipped
@@ -45,6 +45,7 @@ class Reference:
         self._shares_kernels = False  # part of the reference runs the same kernels as the case
         self._used_all_draws = True  # in the last run
         self._noise = Stream(0)
+        self._drawn: dict[object, Array] = {}
 
     def compute(
         self, order: Order, screened: Tensors | None = None, cache: EnvelopeCache | None = None
@@ -58,7 +59,7 @@ class Reference:
         if screen and not self._anyone(not (spreads := screen.without_runs())):
             return first._replace(envelopes={order.arithmetics[0].bound_key: Envelope(spreads)})
         measured = self._measured(order, screen, cache)
-        if not (screen and order.arithmetics[0].bound_key in measured):
+        if self._anyone(not (screen and measured and screen.passes(next(iter(measured.values())).spreads))):
             self._require_repeatable(first)
         return first._replace(envelopes=self._with_rough(measured, first, order.arithmetics))
 
@@ -117,7 +118,7 @@ class Reference:
         modes = replaying(self._draws) if self._draws and HAS_DISPATCH_MODES else mode
         with eager():
             return self._evaluator.evaluate(
-                self._case, function, modes, reference=True, draws=self._draws, **options
+                self._case, function, modes, reference=True, draws=self._draws, drawn=self._drawn, **options
             )
 
     def _first_run(self) -> Run:

@@ -36,8 +36,8 @@ class ReferenceMode(OperatorMode):
             and any(t.dtype == torch.float64 for t in tensors_in(result))
         ):
             raise DefinitionError(
-                "it draws values that a reference can't follow, as from a torch.Generator of its own or inside "
-                "fork_rng. Draw from t, or from torch's default generator"
+                "it draws values that a reference can't follow, as from a torch.Generator of its own or "
+                "inside fork_rng. Draw from t, or from torch's default generator"
             )
         plain = all(map(_has_plain_strides, tensors_in(call.read)))
         if plain or call.written or call.is_seeded or call.operator.namespace != "aten":

@@ -15,6 +15,9 @@ RUNS = 16
 _STEPS = 1.5
 # A few runs can't count an output's independent errors, so a sketch assumes no more than this.
 _FEW_ERRORS = 4
+# One run shows the mean variance of many elements well. So the floor never falls below this share of the
+# first run's, and a bound can rely on that much.
+_MANY_ELEMENTS, _SHARE_OF_FIRST = 64, 0.25
 # A slice of at least this many elements gets a floor of its own, at this many times its mean variance.
 _LONG_SLICE, _QUIET_SLICE = 8, 16
 
@@ -33,6 +36,7 @@ class Deviations:
         self._squares = np.zeros(self._values.shape)
         self._always_moved = np.ones(self._values.shape, bool)
         self._energies: list[float] = []
+        self._first_floor: Any = 0.0
         self.is_reshaped = False
         # For an integer output: the smallest and the largest move of each element, in any run.
         self._step = np.full(0 if self.is_float else len(self._values), np.inf)
@@ -70,6 +74,8 @@ class Deviations:
         # What lies far past the dtype's range is infinite, however much it moves.
         squares[~self._in_range & np.isinf(squares) & np.isfinite(values) & np.isfinite(self._values)] = 0
         self._squares += squares
+        if self.is_float and not self._energies:
+            self._first_floor = self._floor(squares)
         self._always_moved &= ~same
         self._energies.append(float(squares[self._in_range & np.isfinite(squares)].sum()))
 
@@ -106,18 +112,24 @@ class Deviations:
         # With many ties, correct results use much of their limits, so the RMS gets a single number's limit.
         return sigma, 1.0 if mostly_ties else self._freedom()
 
-    def _sigma(self, runs: int) -> Array:
-        variance = self._squares / max(1, runs)
+    def _floor(self, variance: Array) -> Any:
+        """Few runs can underestimate an element's noise, so it gets at least the mean over its output."""
         is_settled = self._in_range & np.isfinite(variance)
         settled = variance[is_settled]
-        # Few runs can underestimate an element's noise, so it gets at least the mean over its output.
-        floor: Any = 0.0
-        if settled.any():
-            quiet, ceiling = _quiet_mean(settled)
-            floor = np.where(variance > ceiling, settled.mean(), quiet)
-            if self._mixing is not Mixing.ALL and len(self._shape) > 1:
-                slices = _least_slice_means(np.where(is_settled, variance, np.inf).reshape(self._shape))
-                floor = np.minimum(floor, _QUIET_SLICE * slices.reshape(-1))
+        if not settled.any():
+            return 0.0
+        quiet, ceiling = _quiet_mean(settled)
+        floor = np.where(variance > ceiling, settled.mean(), quiet)
+        if self._mixing is Mixing.ALL or len(self._shape) < 2:
+            return floor
+        slices = _least_slice_means(np.where(is_settled, variance, np.inf).reshape(self._shape))
+        return np.minimum(floor, _QUIET_SLICE * slices.reshape(-1))
+
+    def _sigma(self, runs: int) -> Array:
+        variance = self._squares / max(1, runs)
+        floor = self._first_floor / runs if len(self._energies) == 1 else self._floor(variance)
+        if self._values.size >= _MANY_ELEMENTS:
+            floor = np.maximum(floor, self._first_floor * _SHARE_OF_FIRST)
         if self._mixing is Mixing.NONE and runs >= RUNS:
             # Each element's noise is well known here. The floor would hide a wrong exp(-20) beside exp(20).
             floor = np.where(self._always_moved, np.minimum(floor, 2 * variance), floor)

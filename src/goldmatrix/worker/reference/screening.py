@@ -14,8 +14,8 @@ from goldmatrix.portable.envelope import Spread
 from goldmatrix.portable.limits import Factors, absolute_errors, derived_limits, margin, rms_share
 from goldmatrix.portable.tensors import FLOATS, Array, Tensor, Tensors
 
-# Two results that each use this share of a limit also agree with each other.
-_SHARE_OF_LIMIT = 0.7
+# The judge computes the limits in another dtype, and must not come to another answer.
+_SHARE_OF_LIMIT = 0.99
 # A few runs may underestimate the noise, so an output this close to being inconclusive gets them all.
 _VAGUENESS_FACTOR = 4
 # So many different values don't agree with their reference by chance.
