@@ -1,6 +1,6 @@
 """False alarms and missed faults of the judge, beside four other rules.
 
-    python benchmarks/judge/measure.py FOLDER [PYTHON...]
+    python benchmarks/judge/measure.py FOLDER tuning|held-out [PYTHON...]
 
 Every result comes from the real command. Each PYTHON adds an honest release. FOLDER keeps finished runs.
 """
@@ -16,12 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 from _alterations import FAULTS
-from trial import TUNING
+from trial import KINDS, TUNING
 
 from goldmatrix.portable import tensors
 from goldmatrix.runners.local.host import Host
 
-FOLDER, RELEASES = Path(sys.argv[1]).resolve(), sys.argv[2:]
+FOLDER, RELEASES = Path(sys.argv[1], sys.argv[2]).resolve(), sys.argv[3:]
+CHOSEN = {"tuning": TUNING, "held-out": KINDS[len(TUNING) :]}[sys.argv[2]]
 TARGETS = {"cpu": ["--cpu", "native"], "tf32": ["--gpu", "a100", "--precision", "tf32", "--emulate"]}
 ORDERS = ["plain_loop", "backward_loop", "eight_lanes", "split_k", "winograd_or_fft", "statistics_in_a_loop"]
 DEFAULTS = {"float32": (1.3e-6, 1e-5), "float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5)}
@@ -32,6 +33,7 @@ class Result(NamedTuple):
     kind: str
     case: str
     verdict: str
+    margin: float
     dtype: str
     outputs: dict
 
@@ -41,7 +43,7 @@ def load(folder, digest):
     return {name: tensor.values() for name, tensor in found.items()}
 
 
-def run(target, name, arguments=(), plan=None, command="validate"):
+def run(target, name, arguments=(), plan=None, command="validate", dtype=""):
     out = FOLDER / f"{target}-{name}"
     if not (out / "done").exists():
         trial = out.with_name(f"{out.name}.json")
@@ -49,6 +51,7 @@ def run(target, name, arguments=(), plan=None, command="validate"):
         call = ["env", f"TRIAL={trial}", sys.executable, "-m", "goldmatrix", command, "--out", out]
         call += ["--suite", Path(__file__).with_name("trial.py"), "--golden", FOLDER / "golden"]
         call += arguments or TARGETS[target]
+        call += [word for kind in CHOSEN for word in ("-k", f"::{kind}[{dtype}")]
         for option, default in (("--python", sys.executable), ("--threads", "1")):
             if option not in arguments:
                 call += [option, default]
@@ -65,7 +68,13 @@ def run(target, name, arguments=(), plan=None, command="validate"):
         REFERENCES.update({c["id"]: load(out, c["produced"]["reference"]["digest"]) for c in ran})
     return [
         Result(
-            target, kind, c["id"], c["verdict"], c["produced"]["dtype"], load(out, c["produced"]["digest"])
+            target,
+            kind,
+            c["id"],
+            c["verdict"],
+            c["margin"],
+            c["produced"]["dtype"],
+            load(out, c["produced"]["digest"]),
         )
         for c in ran
     ]
@@ -85,7 +94,7 @@ def honest_jobs():
         yield from (("cpu", f"{isa}-{n}", ["--cpu", isa, "--threads", str(n)]) for n in (1, 2, 3))
     for number, python in enumerate(RELEASES):
         # Older releases sum halves in half precision, which is a fault.
-        yield "cpu", f"release-{number}", ["--cpu", "native", "--python", python, "-k", "[float32"]
+        yield "cpu", f"release-{number}", ["--cpu", "native", "--python", python], None, "validate", "float32"
     yield from (altered(target, name) for target in TARGETS for name in ORDERS)
     yield from (
         altered("tf32", name) for name in ("split_k_in_half", "sixteen_parts_in_half", "truncated_to_tf32")
@@ -130,22 +139,18 @@ def times_noise(result):
 
 
 def planted():
-    """Each fault as it comes, and then twice at the strength that should make it 10 to 30 times the noise."""
+    """Each fault as it comes, and then at the strengths that should make it so many times the noise."""
     found = latest = run_all(altered(target, name) for target in TARGETS for name in FAULTS)
     strengths = defaultdict(lambda: 1.0)
-    for attempt in (1, 2):
+    for attempt, times_wanted in enumerate([(10, 30), (3, 10)], 1):
         plans = defaultdict(dict)
         for r in latest:
             if 2 < (times := times_noise(r)) < np.inf:
-                strengths[r[:3]] *= random.Random(f"{r[:3]}{attempt}").uniform(10, 30) / times
+                strengths[r[:3]] *= random.Random(f"{r[:3]}{attempt}").uniform(*times_wanted) / times
                 plans[r.target, r.kind][r.case] = strengths[r[:3]]
         latest = run_all(altered(*key, plan, f"-{attempt}") for key, plan in plans.items())
         found = found + latest
     return found
-
-
-def is_for_tuning(result):
-    return result.case.partition("::")[2].partition("[")[0] in TUNING
 
 
 def share(results, rule):
@@ -153,12 +158,12 @@ def share(results, rule):
     return f"{hits:,} of {len(results):,} ({hits / max(1, len(results)):.2%})"
 
 
-def report(title, honest, faults):
+def report(honest, faults):
     bands = [
         [r for r in faults if low <= times_noise(r) < high] for low, high in ((10, 30), (10, 1e999), (3, 10))
     ]
     bands[1] += [r for r in faults if times_noise(r) == np.inf]
-    print(f"\n{title}\n\n| rule | false alarms | caught, 10 to 30 times | 10 times or more | 3 to 10 times |")
+    print("| rule | false alarms | caught, 10 to 30 times | 10 times or more | 3 to 10 times |")
     print("|---|---|---|---|---|")
     for name, rule in RULES.items():
         print(f"| {name} | {' | '.join(share(results, rule) for results in (honest, *bands))} |")
@@ -184,8 +189,8 @@ for r in [*GOLDENS.values(), *HONEST]:
 # A fault that changes no more than correct rounding does, such as TF32 where it is allowed, doesn't count.
 PLANTED = [r for r in planted() if times_noise(r) >= 3]
 
-for title, tuning in (("The kinds of case for tuning", True), ("The other kinds", False)):
-    report(title, *([r for r in part if is_for_tuning(r) == tuning] for part in (HONEST, PLANTED)))
+report(HONEST, PLANTED)
 OTHER_BITS = sum(r.verdict != "identical" for r in HONEST)
 print(f"\n{len(HONEST):,} honest results, {OTHER_BITS:,} of them with other bits than their golden")
+print(f"Their largest margin is {max(r.margin or 0 for r in HONEST):.2f}")
 print(f"{len(PLANTED):,} faults of {len({r.kind for r in PLANTED})} kinds")

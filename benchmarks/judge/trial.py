@@ -161,11 +161,6 @@ def relu_resnet(t, values):
     return with_gradients(t, x.mean((2, 3)), first=first.weight, middle=layers[6][0].weight)
 
 
-TUNING = tuple(KINDS)
-
-# These are held out. If you tune the judge after reading their figures, move them up and write new ones.
-
-
 @trial()
 def batched_product(t, values):
     return draw(t, values, 3, 10, 700, size=0.5) @ draw(t, values, 3, 700, 9, size=0.25)
@@ -215,3 +210,73 @@ def relu_mlp(t, values):
     parts = (part for _ in range(9) for part in (nn.Linear(40, 40), nn.LayerNorm(40), nn.ReLU()))
     net = t.module(nn.Sequential(*parts))
     return with_gradients(t, net(draw(t, values, 20, 40)), first=net[0].weight, middle=net[12].weight)
+
+
+TUNING = tuple(KINDS)
+
+# These are held out. If you tune the judge after reading their figures, move them up and write new ones.
+
+
+@trial()
+def two_products(t, values):
+    return (draw(t, values, 20, 96, size=0.5) @ draw(t, values, 96, 28, size=0.25)) @ t.randn(
+        28, 12, std=0.25
+    )
+
+
+@trial()
+def gated_layer(t, values):
+    gate, up, down = (t.module(nn.Linear(*sizes)) for sizes in ((32, 72), (32, 72), (72, 32)))
+    x = draw(t, values, 18, 32).requires_grad_()
+    return with_gradients(t, down(functional.gelu(gate(x)) * up(x)), x=x, up=up.weight)
+
+
+@trial()
+def patch_embedding(t, values):
+    patches = t.module(nn.Conv2d(3, 16, 4, stride=4))(draw(t, values, 2, 3, 20, 20))
+    return patches.flatten(2).transpose(1, 2) + t.randn(25, 16, std=0.1)
+
+
+@trial()
+def wide_filter(t, values):
+    return functional.conv2d(
+        draw(t, values, 1, 5, 14, 14), draw(t, values, 6, 5, 5, 5, size=0.125), padding=2
+    )
+
+
+@trial()
+def covariance(t, values):
+    x = draw(t, values, 300, 18) + t.randn(18, std=0.5)
+    return {"mean": x.mean(0), "moments": x.t() @ x / 300}
+
+
+@trial(VARIED)
+def cross_attention(t, values):
+    queries, memory = draw(t, values, 2, 9, 20), draw(t, values, 2, 45, 20)
+    keys, contents = (t.module(nn.Linear(20, 20))(memory) for _ in range(2))
+    return (queries @ keys.transpose(1, 2) / 4).softmax(-1) @ contents
+
+
+@trial(VARIED)
+def normalised_residual(t, values):
+    x, layer, norm = draw(t, values, 22, 56), t.module(nn.Linear(56, 56)), t.module(nn.LayerNorm(56))
+    return with_gradients(t, norm(x + layer(x)), weight=layer.weight)
+
+
+@trial(VARIED)
+def squeeze_and_excite(t, values):
+    x = t.module(nn.BatchNorm2d(12))(draw(t, values, 3, 12, 6, 6))
+    return x * t.module(nn.Linear(12, 12))(x.mean((2, 3))).sigmoid()[..., None, None]
+
+
+@trial(VARIED, ["float32", "bfloat16"])
+def relative_gaussian_kernel(t, values):
+    a, b = draw(t, values, 16, 1, 24), draw(t, values, 1, 15, 24)
+    return (-(a - b).square().sum(2) / 8).exp()
+
+
+@trial(["random"], ["float32", "bfloat16"])
+def relu_classifier(t, values):
+    parts = nn.Conv2d(3, 6, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(96, 24), nn.ReLU()
+    net = t.module(nn.Sequential(*parts, nn.Linear(24, 10)))
+    return with_gradients(t, net(draw(t, values, 8, 3, 10, 10)), hidden=net[4].weight)

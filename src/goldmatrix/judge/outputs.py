@@ -8,6 +8,7 @@ from goldmatrix.core.cell import Target
 from goldmatrix.core.results import Against, Comparison, Difference
 from goldmatrix.judge.compare import compare, mismatch
 from goldmatrix.judge.difference import difference
+from goldmatrix.judge.narrowing import narrowed
 from goldmatrix.judge.tolerance import Derived, Fixed, Tolerance, rms_of
 from goldmatrix.judge.tolerances_yaml import Policy, Rule
 from goldmatrix.portable.envelope import Envelope
@@ -24,6 +25,7 @@ class Judge:
     dtype: str
     envelope: Envelope  # empty if there is none
     shifts: Tensors = field(default_factory=dict)  # from a branch replay
+    golden: Tensors = field(default_factory=dict)  # its errors narrow the limits of the reference
 
     def compare(self, outputs: Tensors, expected: Tensors, against: Against) -> list[Comparison]:
         comparisons = [
@@ -78,7 +80,11 @@ class Judge:
             spread = None
         moved = rough.moved if rough and rough.moved.data.shape == actual.data.shape else None
         if spread:
-            yield Derived(spread, actual.dtype, self.dtype, self.policy.limits, widening)
+            derived = Derived(spread, actual.dtype, self.dtype, self.policy.limits, widening)
+            golden = self.golden.get(name)
+            if golden and actual.dtype in FLOATS and not mismatch(name, actual, golden, "golden"):
+                derived = narrowed(derived, actual, golden, expected, self.policy.arithmetic_of(self.target))
+            yield derived
         elif actual.dtype not in FLOATS:
             yield Fixed(Rule(), actual.dtype, 0.0, "exact")
         if actual.dtype in FLOATS and (moved or not spread):

@@ -30,6 +30,10 @@ FIXED_TOLERANCE = (
     "There is no measurement of how far rounding moves this case's outputs, "
     "so the fixed rule in tolerances.yaml was used."
 )
+WORSE_THAN_GOLDEN = (
+    "The error is small, but over 2.5 times the golden's, and more than the least precise correct kernel "
+    "should have. If you accept that loss of precision, run update-golden with --reason TEXT."
+)
 ONLY_DRAWS = (
     "it returns only what it drew or sampled, and its reference is given those same values. "
     "Return what it computed too, such as the logits. To test the generator itself, set reference=None and "

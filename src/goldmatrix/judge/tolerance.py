@@ -24,6 +24,7 @@ class Derived:
     case_dtype: str
     factors: Limits
     widening: float  # two correct results lie further apart than one lies from the reference
+    narrowed: tuple[float, float] | None = None  # the share of the limits that remains, and its rms_share
 
     @property
     def name(self) -> Literal["derived", "exact"]:
@@ -32,12 +33,14 @@ class Derived:
     @property
     def rms_share(self) -> float:
         """The RMS of the errors may reach this share of their limits."""
+        if self.narrowed:
+            return self.narrowed[1]
         return rms_share(self.spread.freedom, self.factors.rms / self.factors.element)
 
     @property
     def sigma_share(self) -> float:
         """The standard deviation of rounding, as a share of the limit."""
-        return 1 / (self.factors.element * self.widening)
+        return 1 / (self.factors.element * self.widening * (self.narrowed[0] if self.narrowed else 1))
 
     @property
     def working_dtype(self) -> str:
@@ -47,8 +50,7 @@ class Derived:
     def limits(self, size: Array, start: int) -> Array:
         """For the flat slice that begins at ``start``. ``size`` holds the expected magnitudes."""
         sigma = self.spread.sigma.narrow(start, start + len(size))
-        sigmas = self.factors.element * self.widening
-        return derived_limits(sigma, size, self.working_dtype, sigmas, self.rms_share)
+        return derived_limits(sigma, size, self.working_dtype, 1 / self.sigma_share, self.rms_share)
 
 
 @dataclass(frozen=True)

@@ -217,11 +217,23 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
     return [check, reference] if reference else [check]
 
 
+def _narrowing_golden(evidence: Evidence, run: Produced) -> Expected | None:
+    """The golden, if its errors are those of the stored reference's case, and the run has other bits."""
+    golden, stored = evidence.golden, evidence.stored
+    if not (golden and stored and golden.reference == stored.digest):
+        return None
+    return None if golden.knows(run) or golden.has_other_draws(run) else golden
+
+
 def _check(evidence: Evidence, run: Produced, against: Against, expected: Expected) -> _Check:
     setting, replay = evidence.setting, evidence.load_replay()
+    narrowing = _narrowing_golden(evidence, run) if expected is evidence.stored else None
 
     def under(envelope: Envelope, shifts: Tensors, outputs: Tensors) -> _Check:
         judge = Judge(setting.policy, setting.target, evidence.case_id, run.dtype, envelope, shifts)
+        # Limits that flips have widened stay wide: a golden that had no flip says nothing about them.
+        if narrowing and (shifts or not envelope.steady):
+            judge = dataclasses.replace(judge, golden=narrowing.tensors)
         comparisons = judge.compare(outputs, expected.tensors, against)
         return _Check(against, expected, judge, comparisons, not expected.is_current(run))
 
@@ -312,6 +324,8 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
         notes.append(f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like.")
     if evidence.has_other_draws or (golden and golden.has_other_draws(run)):
         notes.append(reasons.OTHER_DRAWS)
+    if failed and last.judge.golden and not checks[0].fails and _passes_unnarrowed(evidence, last):
+        notes.append(reasons.WORSE_THAN_GOLDEN)
     if run.absent:
         notes.append(f"These outputs are None, so they were not compared: {sentences.some(run.absent)}.")
     if run.second_look_fault:
@@ -327,6 +341,11 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
     if any(comparison.tolerance == "fixed" for comparison in result.comparisons):
         notes.append(reasons.FIXED_TOLERANCE)
     return notes
+
+
+def _passes_unnarrowed(evidence: Evidence, check: _Check) -> bool:
+    judge = dataclasses.replace(check.judge, golden={})
+    return not any(c.fault for c in judge.compare(evidence.outputs, check.expected.tensors, "reference"))
 
 
 def _blame_tf32(result: CaseResult, evidence: Evidence, check: _Check) -> None:
@@ -345,7 +364,7 @@ def _blame_tf32(result: CaseResult, evidence: Evidence, check: _Check) -> None:
     )
     if not (envelope := envelope_of(evidence, other) or next(filter(None, sketches), None)):
         return
-    judge = dataclasses.replace(check.judge, envelope=envelope, shifts={})
+    judge = dataclasses.replace(check.judge, envelope=envelope, shifts={}, golden={})
     otherwise = judge.compare(evidence.outputs, check.expected.tensors, "reference")
     if result.verdict == "inconclusive":
         result.reason += reasons.lost_to_tf32(check.comparisons, otherwise, target.precision)

@@ -1,0 +1,69 @@
+"""Narrows an output's limits by the error that its golden really had.
+
+The factors in tolerances.yaml leave room for an envelope that underestimates the noise. A golden that is
+close to its reference shows that this envelope doesn't, so most of that room can go.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from goldmatrix.judge.compare import chunk_at
+from goldmatrix.judge.tolerance import CHUNK, Derived
+from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.tensors import FLOATS, Tensor
+
+# Another correct kernel may always have this many times the golden's error.
+_TIMES_GOLDEN = 2.5
+# The RMS of few errors varies more than that of many: by up to this, over the root of their number.
+_CHANCE = 3.6
+
+
+class _Least(NamedTuple):
+    """The shares of the usual limits that always remain, for a kernel that rounds as badly as it may."""
+
+    element: float
+    rms: float
+
+
+_IN_ANY_ORDER = _Least(0.5, 0.45)
+# Halves that are summed in float32 lose almost nothing to the order of a sum, so correct kernels differ less.
+_ROUNDED_ONCE = _Least(0.4, 1 / 3)
+
+
+class _Errors(NamedTuple):
+    """As shares of the elements' limits."""
+
+    largest: float
+    rms: float
+    typical: float  # the RMS, in which a few wrong elements count for little
+
+
+def narrowed(
+    tolerance: Derived, actual: Tensor, golden: Tensor, expected: Tensor, arithmetic: Arithmetic
+) -> Derived:
+    is_rounded_once = FLOATS[tolerance.working_dtype].bits < 24 and not arithmetic.half_reductions
+    least = _ROUNDED_ONCE if is_rounded_once else _IN_ANY_ORDER
+    recorded, factors = _errors(golden, expected, tolerance), tolerance.factors
+    chance = 1 + _CHANCE / math.sqrt(tolerance.spread.freedom)
+    rms = max(_TIMES_GOLDEN * recorded.rms, least.rms * chance * factors.rms / factors.element)
+    element = max(_TIMES_GOLDEN * recorded.largest, least.element, rms)
+    if not is_rounded_once and element < 1:
+        # A noisier kernel has larger outliers too. An element fails if it stands out from this run's others.
+        element = max(element, _errors(actual, expected, tolerance).typical * factors.element)
+    element = min(element, 1.0)
+    return replace(tolerance, narrowed=(element, min(rms, tolerance.rms_share) / element))
+
+
+def _errors(found: Tensor, expected: Tensor, tolerance: Derived) -> _Errors:
+    largest = squares = clipped = 0.0
+    count, ceiling = 0, tolerance.factors.rms / tolerance.factors.element
+    for start in range(0, found.data.size, CHUNK):
+        chunk = chunk_at(start, found, expected, tolerance)
+        margins = np.minimum(chunk.margins[np.isfinite(chunk.limits)], 1.0)
+        largest, count = max(largest, float(margins.max(initial=0))), count + len(margins)
+        squares += float(np.square(margins).sum())
+        clipped += float(np.square(np.minimum(margins, ceiling)).sum())
+    return _Errors(largest, math.sqrt(squares / (count or 1)), math.sqrt(clipped / (count or 1)))
