@@ -25,9 +25,13 @@ from goldmatrix.worker.cases.outputs import capture, flatten
 from goldmatrix.worker.devices import KINDS, open_device
 from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
 from goldmatrix.worker.dtypes import wide_dtype
+from goldmatrix.worker.eager import eager
 from goldmatrix.worker.evaluation import UnsupportedError
 from goldmatrix.worker.execute import Executor
 from goldmatrix.worker.tree import named_leaves
+
+if HAS_DISPATCH_MODES:
+    from goldmatrix.worker.draws import Rerun, are_equal, recorded
 
 # Arguments and weights up to this size are stored with the reference, so they may differ between runs.
 _MOST_STORED_BYTES = 32 << 20
@@ -103,10 +107,8 @@ class Call:
 
     def _draws(self) -> tuple[dict[str, Tensor], bool, str]:
         """What the call drew and whether it returns only that, or why its draws are unknown."""
-        if not HAS_DISPATCH_MODES or all(map(torch.equal, self._generators, self._left)):
+        if not HAS_DISPATCH_MODES or are_equal(self._generators, self._left):
             return {}, False, ""
-        from goldmatrix.worker.draws import Rerun, recorded
-        from goldmatrix.worker.eager import eager
 
         def rerun(mode: contextlib.AbstractContextManager[Any]) -> Rerun:
             with eager(), mode:
@@ -117,7 +119,7 @@ class Call:
             draws, generators, returns_draws = recorded(rerun)
         except UnsupportedError as error:
             return {}, False, str(error)
-        if not all(map(torch.equal, generators, self._left)):
+        if not are_equal(generators, self._left):
             return {}, False, "it draws other random values each time that it is called with one seed"
         return draws, returns_draws, ""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Any, Callable, ContextManager, Iterable, NamedTuple
+from typing import Any, Callable, ContextManager, Iterable, NamedTuple, Sequence
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -53,14 +53,19 @@ class _Draws(OperatorMode):
         return f"{kind}#{self._counts[kind]}"
 
 
-class _Recording(_Draws):
+class Recording(_Draws):
     def __init__(self, *, draws_twice: bool = False) -> None:
         super().__init__()
         self._draws_twice = draws_twice
-        self.values: dict[str, Tensor] = {}
-        self.storages: dict[str, StorageWeakRef] = {}
+        self._values: dict[str, Tensor] = {}
+        self._storages: dict[str, StorageWeakRef] = {}
         self.choices: set[str] = set()
         self.hidden = ""  # an operator that draws inside a GPU's kernel
+
+    def without(self, replaced: Iterable[torch.Tensor]) -> dict[str, Tensor]:
+        """The draws so far, but for those that filled the weights that t.module threw away."""
+        unused = {StorageWeakRef(tensor.untyped_storage()) for tensor in replaced if has_memory(tensor)}
+        return {name: values for name, values in self._values.items() if self._storages[name] not in unused}
 
     def on_call(self, call: Call) -> Any:
         result = call.run()
@@ -82,8 +87,8 @@ class _Recording(_Draws):
             if call.name in _MASKS:
                 values = values != 0
                 _require_fair(values, _odds(call))
-            (self.values[name],) = capture(values).values()
-        self.storages[name] = StorageWeakRef(drawn.untyped_storage())
+            (self._values[name],) = capture(values).values()
+        self._storages[name] = StorageWeakRef(drawn.untyped_storage())
         if call.name in _CHOICES or (call.name in _MASKS and _odds(call) is None):
             self.choices.add(name)
         return result
@@ -127,23 +132,27 @@ class Recorded(NamedTuple):
 
 
 def recorded(rerun: Callable[[ContextManager[Any]], Rerun], anyone: Anyone = bool) -> Recorded:
-    recording = _Recording()
+    recording = Recording()
     outputs, generators, replaced = rerun(recording)
-    unused = {StorageWeakRef(tensor.untyped_storage()) for tensor in replaced if has_memory(tensor)}
-    values = {name: y for name, y in recording.values.items() if recording.storages[name] not in unused}
+    values = recording.without(replaced)
     if anyone(recording.hidden):
         raise UnsupportedError(
             f"it applies dropout inside the fused kernel {recording.hidden}, which doesn't show its mask"
         )
     if not anyone(values):
         return Recorded({}, generators)
-    if not anyone(tensors.digest(rerun(_Recording(draws_twice=True)).outputs) != tensors.digest(outputs)):
+    if not anyone(tensors.digest(rerun(Recording(draws_twice=True)).outputs) != tensors.digest(outputs)):
         return Recorded({}, generators)
     drawn = {value.data.tobytes() for value in values.values()}
     computed = [y for y in outputs.values() if y.data.tobytes() not in drawn]
     if recording.choices & values.keys():
         computed = [y for y in computed if y.dtype in FLOATS]
     return Recorded(values, generators, not anyone(computed))
+
+
+def are_equal(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
+    """For the states of generators."""
+    return all(map(torch.equal, first, second))
 
 
 def _drawn(call: Call, result: Any) -> torch.Tensor | None:

@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 from typing import Any, Iterator
-from unittest import mock
 
 import torch
 
@@ -21,6 +20,8 @@ def eager() -> Iterator[None]:
             if set_stance := getattr(getattr(torch, "compiler", None), "set_stance", None):
                 stack.enter_context(set_stance("force_eager"))
             else:
+                from unittest import mock
+
                 # config.disable would make the compiler skip those functions for good, in later cases too.
                 native = torch._C._dynamo.eval_frame
                 install = native.set_eval_frame

@@ -53,6 +53,7 @@ class Evaluator(NamedTuple):
         reference: bool = False,
         seed_offset: int = 0,
         jitter: Jitter | None = None,
+        on_module: Callable[[list[torch.Tensor]], None] = lambda _: None,
         draws: Tensors | None = None,
         drawn: dict[object, Array] | None = None,
     ) -> Run:
@@ -69,6 +70,7 @@ class Evaluator(NamedTuple):
             world_size=self.world_size,
             jitter=jitter,
             on_input=usage.note_input,
+            on_module=on_module,
             draws=draws,
             drawn=drawn,
         )

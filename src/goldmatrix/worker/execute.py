@@ -9,7 +9,7 @@ import re
 import time
 import traceback
 from pathlib import Path
-from typing import Any, Callable, ContextManager
+from typing import Callable
 
 import torch
 
@@ -20,7 +20,6 @@ from goldmatrix.portable.tensors import Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.decorator import DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.cases.outputs import capture
-from goldmatrix.worker.cases.random_stream import seed_of
 from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
 from goldmatrix.worker.evaluation import Evaluator, Run, UnsupportedError
 
@@ -83,10 +82,13 @@ class Executor:
         return {name[len(prefix) :]: tensor for name, tensor in found.items() if name.startswith(prefix)}
 
     def _compute(self, order: Order, case: Case) -> Run:
-        if order.task in ("run", "trace"):
-            run = self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext())
-            return self._with_draws(run, case) if order.finds_draws and HAS_DISPATCH_MODES else run
         # A worker compiles what it imports at every start, and most workers only run cases.
+        if order.task in ("run", "trace"):
+            if order.finds_draws and HAS_DISPATCH_MODES:
+                from goldmatrix.worker.draw_search import DrawSearch
+
+                return DrawSearch(self._evaluator, case, self._on_rerun).run()
+            return self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext())
         from goldmatrix.worker.reference.cache import EnvelopeCache
         from goldmatrix.worker.reference.compute import Reference
 
@@ -120,44 +122,6 @@ class Executor:
             is_trial=order.is_trial,
         )
         return Run(replay.to_tensors(), Outcome(case.id, "ok", 0.0))
-
-    def _with_draws(self, run: Run, case: Case) -> Run:
-        """A mode would change the kernels of the judged run, so the draws are recorded in another."""
-        anyone, left = self._evaluator.anyone(case), self._device.generator_states()
-        self._evaluator.switches.seed(seed_of(case.id))
-        if not anyone(self._generators_differ_from(left)):
-            return run
-        from goldmatrix.worker.draws import Rerun, recorded
-        from goldmatrix.worker.eager import eager
-
-        def rerun(mode: ContextManager[Any]) -> Rerun:
-            self._on_rerun(case)
-            with eager():
-                again = self._evaluator.evaluate(case, case.definition.function, mode)
-            return Rerun(again.outputs, self._device.generator_states(), again.replaced)
-
-        try:
-            draws, generators, returns_draws = recorded(rerun, anyone)
-            if anyone(not all(map(torch.equal, generators, left))):
-                # The first run also drew for something that the case keeps, or it draws in compiled code.
-                self._on_rerun(case)
-                steady = self._evaluator.evaluate(case, case.definition.function, contextlib.nullcontext())
-                if anyone(self._generators_differ_from(generators)):
-                    raise UnsupportedError("it draws random values in compiled code, which doesn't show them")
-                run = steady if anyone(draws) else run
-        except UnsupportedError as error:
-            return run._replace(outcome=dataclasses.replace(run.outcome, draws_fault=str(error)))
-        except InvariantError:
-            raise
-        except Exception:  # the reference will tell whether the draws matter
-            traceback.print_exc()
-            return run
-        return run._replace(
-            outcome=dataclasses.replace(run.outcome, returns_draws=returns_draws), draws=draws
-        )
-
-    def _generators_differ_from(self, states: list[torch.Tensor]) -> bool:
-        return not all(map(torch.equal, states, self._device.generator_states()))
 
 
 def _status_and_message(error: BaseException, order: Order, case: Case) -> tuple[str, str]:

@@ -38,10 +38,15 @@ class Context:
         world_size: int = 1,
         jitter: Jitter | None = None,
         on_input: Callable[[torch.Tensor], None] | None = None,
+        on_module: Callable[[list[torch.Tensor]], None] = lambda _: None,
         draws: Tensors | None = None,
         drawn: dict[object, Array] | None = None,
     ) -> None:
-        """A reference's many runs share ``drawn``, so that each random input is computed once."""
+        """``on_module`` is called after each t.module, with all the weights that have been replaced.
+
+        A reference's many runs share ``drawn``, so that each random input is computed once.
+        """
+        self._on_module = on_module
         self._drawn = {} if drawn is None else drawn
         self.device = torch.device(device)
         self.nominal_dtype: torch.dtype = getattr(torch, dtype)
@@ -111,6 +116,7 @@ class Context:
             else:
                 # A table that the module computed varies between CPUs, so it stays out of the inputs' digest.
                 tensor.data = self._place(self._rounded(_to_numpy(tensor.data)))
+        self._on_module(self._replaced)
         # Nothing is left to move, but this lets a recurrent module pack its weights for cuDNN.
         return m.to(self.device)
 
