@@ -4,8 +4,8 @@ import contextlib
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from goldmatrix.core.cell import Changes, changes
 from goldmatrix.core.errors import UnavailableError, UsageError, suggest
@@ -32,7 +32,7 @@ from goldmatrix.run import run_folder
 from goldmatrix.run.evidence import EvidenceLoader
 from goldmatrix.run.options import RunOptions
 from goldmatrix.run.own_files import EXPLAIN_FOLDER, clear_explanation
-from goldmatrix.runners.local.supervisor import share_out
+from goldmatrix.runners.local.supervisor import carry_out
 from goldmatrix.runners.local.workers import CellWorkers
 from goldmatrix.store import Locks, read_loose
 
@@ -41,12 +41,6 @@ _INTEREST = (
     *("failed", "known", "stale", "error", "unproved"),
     *("inconclusive", "close", "new", "identical", "skipped"),
 )
-
-_STAGES = {
-    "trace": "Running the case again, and checking each step against float64",
-    "reference": "Computing its reference again",
-    "float64": "Running the case in float64",
-}
 
 
 @dataclass
@@ -90,7 +84,7 @@ def explain(given: ExplainOptions) -> Explanation:
     explanation.changes = _changes(results, cell, case, loader)
     try:
         with Progress().working_on(cell.title) as line:
-            _Rerun(project, options, loader, explanation, folder, line).carry_out(case.produced, evidence)
+            _Rerun(project, options, loader, explanation, folder, line).check(case.produced, evidence)
     except (UnavailableError, UsageError) as error:
         explanation.obstacle = str(error)
     return explanation
@@ -135,6 +129,12 @@ def _changes(
     return found
 
 
+def _ok(outcome: Outcome) -> Outcome:
+    if outcome.status != "ok":
+        raise UnavailableError(outcome.message)
+    return outcome
+
+
 class _Rerun:
     """Runs the case again with each step checked, and fills in the explanation as it goes."""
 
@@ -168,42 +168,57 @@ class _Rerun:
         )
         self._workers = CellWorkers(project.local, assignment.cell, runtime, suites, self._folder, line)
 
-    def carry_out(self, produced: Produced, evidence: Evidence) -> None:
-        explanation, loader = self._explanation, self._loader
-        limits, is_vague = self._project.policy.limits, self._case.verdict == "inconclusive"
-        order = Order(self._case.id, self._seconds, "trace", [loader.arithmetic], failed=explanation.failed)
-        outcome = self._order(replace(order, is_vague=is_vague, factors=limits.factors))
-        if outcome.inputs != produced.inputs and not evidence.has_other_draws:
-            raise UnavailableError("the case now draws other inputs than in the run. Run it again")
-        judge = Judge(
-            self._project.policy, loader.target, self._case.id, produced.dtype, envelope_of(evidence)
+    def check(self, produced: Produced, evidence: Evidence) -> None:
+        explanation, loader, policy = self._explanation, self._loader, self._project.policy
+        tracing = Order(self._case.id, self._seconds, "trace", [loader.arithmetic], policy.limits.factors)
+        # The stored reference is for its own draws.
+        stored = loader.stored_reference(self._case.id, produced)
+        source = (stored.draws if stored else None) or produced.draws
+        draws = save(self._folder / TENSORS_FOLDER, loader.tensors(source)) if source else ""
+        reference = Order(self._case.id, self._seconds, "reference", draws=draws)
+        needs_reference = explanation.failed and (evidence.stored or produced.has_formula)
+        traced, *today = self._outcomes(
+            "Running the case again, and checking each operator against float64",
+            replace(tracing, is_vague=self._case.verdict == "inconclusive"),
+            *([reference] if needs_reference else []),
         )
-        if outcome.digest != produced.digest:
-            explanation.rerun = judge.compare(self._load(outcome), evidence.outputs, "golden")
-        explanation.trace = outcome.trace
-        if (self._folder / SCRIPT_FILE).exists():
-            explanation.script = self._folder / SCRIPT_FILE
-        if not explanation.failed or (outcome.trace and outcome.trace.wrong):
+        if _ok(traced).inputs != produced.inputs and not evidence.has_other_draws:
+            raise UnavailableError("the case now draws other inputs than in the run. Run it again")
+        judge = Judge(policy, loader.target, self._case.id, produced.dtype, envelope_of(evidence))
+        if traced.digest != produced.digest:
+            explanation.rerun = judge.compare(self._load(traced), evidence.outputs, "golden")
+        self._keep(traced)
+        if not explanation.failed or (traced.trace and traced.trace.wrong):
             return
-
-        def in_float64(task: Literal["reference", "float64"]) -> Tensors:
-            # The stored reference is for its own draws.
-            stored = loader.stored_reference(self._case.id, produced)
-            source = (stored.draws if stored else None) or produced.draws
-            draws = save(self._folder / TENSORS_FOLDER, loader.tensors(source)) if source else ""
-            return self._load(self._order(Order(self._case.id, self._seconds, task, draws=draws)))
 
         def differs(found: Tensors, expected: Tensors) -> bool:
             return any(comparison.fault for comparison in judge.compare(found, expected, "reference"))
 
-        if evidence.stored or produced.has_formula:
-            today = in_float64("reference")
-            explanation.float64_moved = bool(evidence.stored and differs(today, evidence.stored.tensors))
-            with contextlib.suppress(UnavailableError):  # a custom kernel may have no float64 form
-                explanation.formula_differs = produced.has_formula and differs(in_float64("float64"), today)
+        if today and today[0].status == "ok":
+            right = self._load(today[0])
+            explanation.float64_moved = bool(evidence.stored and differs(right, evidence.stored.tensors))
+            if produced.has_formula:
+                (own,) = self._outcomes("Running the case in float64", replace(reference, task="float64"))
+                # A custom kernel may have no float64 form.
+                explanation.formula_differs = own.status == "ok" and differs(self._load(own), right)
+        # A module can be wrong though each of its operators is right, if it takes another path in float64.
+        if loader.has_dispatch_modes and not explanation.is_wrong_in_float64:
+            (traced,) = self._outcomes("Checking each module too", replace(tracing, checks_modules=True))
+            if (trace := _ok(traced).trace) and trace.wrong:
+                self._keep(traced)
+        for outcome in today:
+            _ok(outcome)
 
-    def _order(self, order: Order) -> Outcome:
-        def check(ready: Ready) -> None:
+    def _keep(self, traced: Outcome) -> None:
+        self._explanation.trace = traced.trace
+        if (self._folder / SCRIPT_FILE).exists():
+            self._explanation.script = self._folder / SCRIPT_FILE
+
+    def _outcomes(self, doing: str, *orders: Order) -> list[Outcome]:
+        """Each order gets a worker of its own, and they work at the same time."""
+        outcomes: dict[str, Outcome] = {}
+
+        def choose(order: Order, ready: Ready) -> list[Order]:
             if order.case not in {case.id for case in ready.cases}:
                 raise UnavailableError(
                     next(iter(ready.unloadable.values()), "its suite no longer has this case")
@@ -211,18 +226,21 @@ class _Rerun:
             moved = changes_between(self._explanation.cell.fingerprint, ready.fingerprint)
             if moved and order.task == "trace":
                 self._explanation.changes["the run, in the rerun below"] = moved
+            return [order]
 
-        outcomes: list[Outcome] = []
-        Progress().say(_STAGES[order.task])
-        self._line.begin("checking the steps" if order.task == "trace" else "computing in float64")
-        if order.task != "trace":
-            share_out([order], self._workers.on_cpu(order.task, [0]), outcomes.append, check)
-        else:
-            with self._workers.in_cell(order.task, self._workers.most_gpus) as worker:
-                share_out([order], [worker], outcomes.append, check)
-        if outcomes[0].status != "ok":
-            raise UnavailableError(outcomes[0].message)
-        return outcomes[0]
+        Progress().say(doing)
+        self._line.begin("checking")
+        with contextlib.ExitStack() as stack:
+            works = []
+            for order in orders:
+                name = "modules" if order.checks_modules else order.task
+                if order.task == "trace":
+                    worker = stack.enter_context(self._workers.in_cell(name, self._workers.most_gpus))
+                else:
+                    (worker,) = self._workers.on_cpu(name, [0])
+                works.append(worker.work(partial(choose, order), partial(outcomes.__setitem__, order.task)))
+            carry_out(*works)
+        return [outcomes[order.task] for order in orders]
 
     def _load(self, outcome: Outcome) -> dict[str, Tensor]:
         return read_loose(path_in(self._folder / TENSORS_FOLDER, outcome.digest), outcome.digest)

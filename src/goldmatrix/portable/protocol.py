@@ -70,7 +70,7 @@ class Order:
     reach: Sequence[float] = ()  # as in Envelope
     is_trial: bool = False  # as in Replay
     # These are for a trace.
-    failed: bool = False  # it must then check whole modules too, if no operator is wrong
+    checks_modules: bool = False  # instead of operators, as a torch before 2.0 always does
     is_vague: bool = False  # it must then write a script for the least precise step, if none is wrong
 
     @classmethod

@@ -29,14 +29,12 @@ def trace(evaluator: Evaluator, case: Case, order: Order, script: Path) -> Trace
 
     # Modes, autocast and autograd's state are thread-local, so another thread is free of the case's.
     with ThreadPoolExecutor(1) as thread:
-        operators = StepChecker("operator", case.dtype, order, thread)
-        modules = StepChecker("module", case.dtype, order, thread)
-        if HAS_DISPATCH_MODES:
-            run(operators, counting := CountingOperators())
-            with operators.places.followed():
-                run(operators, CheckingOperators(operators, counting.total))
-        # A module can be wrong though each of its operators is right, if it takes another path in float64.
-        if not HAS_DISPATCH_MODES or (order.failed and not operators.wrong):
-            run(modules, modules.places.followed(functools.partial(check_module, modules)))
-    chosen = operators if HAS_DISPATCH_MODES and not modules.wrong else modules
-    return chosen.conclude(script, evaluator.switches.device.script_device)
+        by_operator = HAS_DISPATCH_MODES and not order.checks_modules
+        checker = StepChecker("operator" if by_operator else "module", case.dtype, order, thread)
+        if by_operator:
+            run(checker, counting := CountingOperators())
+            with checker.places.followed():
+                run(checker, CheckingOperators(checker, counting.total))
+        else:
+            run(checker, checker.places.followed(functools.partial(check_module, checker)))
+    return checker.conclude(script, evaluator.switches.device.script_device)
