@@ -192,11 +192,12 @@ def compare(options: CompareOptions) -> None:
     The files may be .safetensors, .npy or .npz.
     """
     from goldmatrix.diagnose.compare_files import are_tensor_files, compare_files
-    from goldmatrix.diagnose.compare_runs import compare_runs
     from goldmatrix.report.comparison import show_pairs, show_run_pairs
 
     if are_tensor_files(options):
         raise typer.Exit(show_pairs(compare_files(options)))
+    from goldmatrix.diagnose.compare_runs import compare_runs
+
     raise typer.Exit(show_run_pairs(*compare_runs(options)))
 
 

@@ -14,7 +14,7 @@ from goldmatrix.diagnose.pairs import Pair
 from goldmatrix.judge import Evidence, Expected, ExpectedGolden, Override, Setting, verdict
 from goldmatrix.portable import tensors
 from goldmatrix.portable.tensors import DTYPES, FLOATS, Tensor
-from goldmatrix.project.project import Project
+from goldmatrix.project.settings import Settings
 
 _SUFFIXES = (".safetensors", ".npy", ".npz")
 _UNNAMED = "array"
@@ -48,7 +48,7 @@ def compare_files(options: CompareOptions) -> list[Pair]:
         raise UsageError(
             f"--precision takes one of {', '.join(EFFECTIVE_PRECISIONS)} here, not '{precision}'."
         )
-    policy = Project(options).policy.model_copy(update={"overrides": ()})
+    policy = Settings(options).policy.model_copy(update={"overrides": ()})
     if options.rtol is not None or options.atol is not None:
         if not math.isfinite((options.rtol or 0) + (options.atol or 0)):
             raise UsageError("--rtol and --atol take finite numbers.")

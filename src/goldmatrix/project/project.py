@@ -9,45 +9,25 @@ from goldmatrix.core import yamlfile
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import cache_folder, shipped, within
 from goldmatrix.core.options import ProjectOptions
-from goldmatrix.judge import KnownIssue, KnownIssues, Policy
-from goldmatrix.matrix import Images, Tables, Worker, find_matrix
+from goldmatrix.judge import KnownIssue, KnownIssues
+from goldmatrix.matrix import Images, Worker
+from goldmatrix.project.settings import Settings
 from goldmatrix.project.suites import NoSuiteError, find_suites
 from goldmatrix.runners.local.provisioner import Provisioner
 from goldmatrix.runners.local.runner import LocalRunner
-from goldmatrix.store import SETTINGS, Archive, Store, open_store, require_whole
+from goldmatrix.store import Archive, Store, open_store
 
 
-class Project:
+class Project(Settings):
     def __init__(self, options: ProjectOptions, *, writing: bool = False) -> None:
         self._options = options
-        self.matrix = find_matrix(options.matrix)
-        self.root = self.matrix.document.path.parent.resolve() if self.matrix else Path.cwd()
-        self.tables = self.matrix.tables if self.matrix else Tables()
-        self.golden = options.golden or Path(os.path.relpath(self.root / "golden"))
-        uses_shipped = not (writing or options.golden or self.matrix or self.golden.exists())
-        if uses_shipped:
-            self.golden = shipped("golden")
-        if self.golden.exists() and not self.golden.is_dir():
-            raise UsageError(
-                f"{self.golden} is a file, but --golden takes the folder of the locks. "
-                "Unpack a bundle with tar, or 'goldmatrix golden import'."
-            )
-        if options.golden and not writing:
-            _require_golden_folder(options.golden)
-        require_whole(self.golden, self.golden)  # without a lock, its cases would pass as new
-
-        default_policy = yamlfile.load(shipped("golden") / "tolerances.yaml", Policy).model
-        self.policy = yamlfile.load(self.settings_file("tolerances"), Policy).model.over(default_policy)
+        super().__init__(options, writing=writing)
         # A project's own entries come first, and the shipped ones hold beside them.
         own, built_in = self.settings_file("known-issues"), shipped("golden") / "known-issues.yaml"
         self.known_issues = self._known_issues(own)
         if not own.samefile(built_in):
             self.known_issues |= self._known_issues(built_in)
         self.archive = Archive(self.golden, self._store(), cache_folder() / "packs")
-
-    def settings_file(self, stem: str) -> Path:
-        own = (path for suffix in ("yaml", "yml") if (path := self.golden / f"{stem}.{suffix}").exists())
-        return next(own, shipped("golden") / f"{stem}.yaml")
 
     def _known_issues(self, path: Path) -> dict[str, KnownIssue]:
         """The keys say where each entry stands in the file."""
@@ -102,12 +82,3 @@ class Project:
         """A project's own suite hides the built-in one of that name."""
         folders = (shipped("suites"), self.root / "suites")
         return {p.stem.lower(): p for f in folders for p in sorted(f.glob("*.py")) if p.name[0] not in "._"}
-
-
-def _require_golden_folder(folder: Path) -> None:
-    """With a mistyped folder, every case would pass as new."""
-    if not folder.exists():
-        raise UsageError(f"--golden: {folder} doesn't exist. To start with no goldens, make it, empty.")
-    contents = ("*/*.lock", "packs", *(f"{stem}.y*ml" for stem in SETTINGS))
-    if any(folder.glob("[!.]*")) and not any(any(folder.glob(pattern)) for pattern in contents):
-        raise UsageError(f"--golden: {folder} holds other files, and no lock such as reference/smoke.lock.")

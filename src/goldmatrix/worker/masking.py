@@ -7,7 +7,8 @@ from goldmatrix.portable.secrets import Mask, encodable
 from goldmatrix.worker.tree import map_leaves
 
 # The controller looks these fields up or compares them, so masking must not change them.
-_UNMASKED = {"event", "case", "cases", "status", "digest", "inputs", "envelopes", "decisions", "fingerprint"}
+_DIGESTS = {"digest", "inputs", "envelopes", "decisions", "draws", "control"}
+_UNMASKED = {"event", "case", "cases", "status", "fingerprint", *_DIGESTS}
 
 
 def masked_json(event: Event, mask: Mask) -> str:
