@@ -23,7 +23,8 @@ from goldmatrix.worker.lockstep import Anyone
 from goldmatrix.worker.modes import Call, OperatorMode, has_memory
 
 _MASKS = ("bernoulli", "native_dropout")
-_CHOICES = ("binomial", "multinomial", "poisson")  # their odds are computed by the case
+# The odds of these are computed by the case.
+_CHOICES = ("binomial", "multinomial", "poisson", "_sample_dirichlet", "_standard_gamma")
 _DRAWS = (
     *("cauchy", "exponential", "geometric", "log_normal", "normal", "uniform", "random", "randperm"),
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", *_MASKS, *_CHOICES),
