@@ -1,5 +1,7 @@
 """What a run with nothing stored leaves out, and what the cache keeps."""
 
+import sys
+
 COUNTED = """
 import helper
 
@@ -59,3 +61,29 @@ def test_a_run_is_not_recorded_after_its_case_was_edited(workspace):
     workspace.suite(COUNTED.replace('"x"', '"y"'))
     workspace("update-golden", "--from", "runs/latest").expect(3, "was edited", "--for-recording")
     assert workspace.locks() == {}
+
+
+def test_compare_tells_other_rounding_from_noisier_code_without_whole_envelopes(workspace):
+    workspace.suite(COUNTED)
+    workspace.write("suites/helper.py", HELPER.format(offset=0))
+    workspace("run", "--out", "a").expect(0)
+    workspace("run", "--out", "b", PLANTED="1.0000003").expect(0)
+    workspace("compare", "a", "b").expect(0, "1 close")
+    workspace.write("suites/helper.py", HELPER.format(offset=4096))
+    workspace("run", "--out", "c").expect(0)
+    for pair in (("a", "c"), ("c", "a")):
+        workspace("compare", *pair).expect(1)
+
+
+def test_compiled_kernels_are_kept_for_each_stack(workspace):
+    workspace.suite("""
+        @case(reference=None)
+        def kept(t):
+            folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
+            t.figure("was there", os.path.exists(folder))
+            os.makedirs(folder, exist_ok=True)
+            return t.randn(2)
+        """)
+    stack = ["run", "--python", sys.executable, "--cpu"]
+    runs = (workspace(*stack, cpu).cases["kept"] for cpu in ("native", "generic", "native"))
+    assert [case["figures"]["was there"] for case in runs] == [0, 0, 1]

@@ -72,7 +72,7 @@ def _cache_layers(cache: Any) -> list[list[object]]:
         return [
             [*first[:2], *second[:2]] for first, second in zip_longest(own, cross, fillvalue=[None, None])
         ]
-    if hasattr(cache, "layers"):  # from release 4.54 on
+    if hasattr(cache, "layers"):  # in its newer releases
         parts = ("keys", "values", "conv_states", "recurrent_states")
         return [[getattr(layer, part, None) for part in parts] for layer in cache.layers]
     return [list(pair) for pair in zip(cache.key_cache, cache.value_cache)]
