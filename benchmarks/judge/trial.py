@@ -212,11 +212,6 @@ def relu_mlp(t, values):
     return with_gradients(t, net(draw(t, values, 20, 40)), first=net[0].weight, middle=net[12].weight)
 
 
-TUNING = tuple(KINDS)
-
-# These are held out. If you tune the judge after reading their figures, move them up and write new ones.
-
-
 @trial()
 def two_products(t, values):
     return (draw(t, values, 20, 96, size=0.5) @ draw(t, values, 96, 28, size=0.25)) @ t.randn(
@@ -280,3 +275,74 @@ def relu_classifier(t, values):
     parts = nn.Conv2d(3, 6, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(96, 24), nn.ReLU()
     net = t.module(nn.Sequential(*parts, nn.Linear(24, 10)))
     return with_gradients(t, net(draw(t, values, 8, 3, 10, 10)), hidden=net[4].weight)
+
+
+TUNING = tuple(KINDS)
+
+# These are held out. If you tune the judge after reading their figures, move them up and write new ones.
+
+
+@trial()
+def low_rank_update(t, values):
+    x, layer = draw(t, values, 15, 120), t.module(nn.Linear(120, 26))
+    return layer(x) + x @ t.randn(120, 4, std=0.1) @ t.randn(4, 26, std=0.5)
+
+
+@trial()
+def autoencoder(t, values):
+    net = t.module(
+        nn.Sequential(nn.Linear(50, 14), nn.GELU(), nn.Linear(14, 14), nn.Tanh(), nn.Linear(14, 50))
+    )
+    return with_gradients(t, net(draw(t, values, 21, 50)), encoder=net[0].weight, decoder=net[4].weight)
+
+
+@trial()
+def image_stem(t, values):
+    x = draw(t, values, 1, 2, 19, 19).requires_grad_()
+    return with_gradients(t, functional.gelu(t.module(nn.Conv2d(2, 7, 3, padding=1))(x)), x=x)
+
+
+@trial()
+def causal_conv1d(t, values):
+    first, second = t.module(nn.Conv1d(10, 14, 4, padding=3)), t.module(nn.Conv1d(14, 6, 1))
+    return second(first(draw(t, values, 2, 10, 40))[..., :40].tanh())
+
+
+@trial()
+def weighted_average(t, values):
+    x, weights = draw(t, values, 4, 210, 15), t.rand(4, 210, 1)
+    return (x * weights).sum(1) / weights.sum(1)
+
+
+@trial(VARIED)
+def mixture_of_experts(t, values):
+    x, router = draw(t, values, 17, 28), t.module(nn.Linear(28, 5))
+    experts = x.expand(5, 17, 28) @ t.randn(5, 28, 16, std=0.2)
+    return with_gradients(t, (router(x).softmax(1).t()[..., None] * experts).sum(0), router=router.weight)
+
+
+@trial(VARIED)
+def mixer(t, values):
+    norm, tokens, channels = (t.module(m) for m in (nn.LayerNorm(30), nn.Linear(14, 14), nn.Linear(30, 30)))
+    x = draw(t, values, 2, 14, 30)
+    x = x + tokens(norm(x).transpose(1, 2)).transpose(1, 2)
+    return x + functional.gelu(channels(norm(x)))
+
+
+@trial(VARIED)
+def downsampling(t, values):
+    net = t.module(nn.Sequential(nn.Conv2d(4, 10, 3, 2, 1), nn.BatchNorm2d(10), nn.GELU()))
+    return with_gradients(t, net(draw(t, values, 3, 4, 11, 11)), weight=net[0].weight)
+
+
+@trial(VARIED, ["float32", "bfloat16"])
+def relative_similarities(t, values):
+    a, b = draw(t, values, 13, 36), draw(t, values, 22, 36)
+    return (a @ b.t() / 2).softmax(0)
+
+
+@trial(["random"], ["float32", "bfloat16"])
+def relu_bottleneck(t, values):
+    parts = nn.Conv2d(12, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 12, 1)
+    net, x = t.module(nn.Sequential(*parts)), draw(t, values, 2, 12, 8, 8)
+    return with_gradients(t, (x + net(x)).relu(), middle=net[2].weight)

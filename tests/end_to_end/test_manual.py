@@ -21,7 +21,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 
 def test_the_page_on_pytest(tmp_path):
     follow("how-to/use-pytest.md", tmp_path, Path(sys.executable).parent)
-    assert list(tmp_path.glob("golden/*/tests.test_ramp.lock"))
+    assert list(tmp_path.glob("golden/*/tests.test_layer.lock"))
 
 
 def test_every_command_has_the_options_that_it_is_shown_with():

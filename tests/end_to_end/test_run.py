@@ -102,7 +102,7 @@ def test_whatever_goes_wrong_in_a_case_costs_that_case(workspace):
     assert not [path for path in done.folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
     report = ElementTree.parse(done.folder / "junit.xml").getroot()
-    assert [report.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["10", "1", "6", "1"]
+    assert [report.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["10", "1", "5", "1"]
     assert "<b>&\\x1b" in report.find(".//error").get("message")
 
 
@@ -274,7 +274,7 @@ def test_habits_of_pytorch_users(workspace):
 
         @case
         def unseeded(t):
-            return t.randn(64) + int.from_bytes(os.urandom(2), "big")
+            return t.randn(64) * (1 + int.from_bytes(os.urandom(4), "big") * 1e-12)
 
         @case
         def ends_in_numpy(t):

@@ -133,6 +133,7 @@ class Produced(_Record):
     ways: list[list[str]] = []  # for each call of t.alike, the output names of its ways
     draws: str = ""  # the digest of the values from torch's generator that its outputs depend on
     returns_draws: bool = False  # its outputs are nothing but those values, or samples
+    has_samples: bool = False  # some were drawn with odds that the case computed
     reference: ComputedReference | None = None
     reference_fault: str = ""
     reference_fault_is_ours: bool = False

@@ -22,7 +22,8 @@ SAME_NOISE = 2.5
 _MOST_OVER_GOLDEN, _RARE_STEPS = 5, 0.25
 # A sigma above this share of its output can make the output inconclusive.
 _MOST_OF_OUTPUT = 1 / 30
-_ENOUGH_ELEMENTS = 16
+# The noise of an output with fewer elements may grow by this further factor, from other random values alone.
+_ENOUGH_ELEMENTS, _CHANCE_OF_FEW = 16, 3
 
 
 def envelope_among(envelopes: Mapping[str, Item], arithmetic: Arithmetic) -> Item | None:
@@ -60,7 +61,11 @@ def chosen(
 
 def for_other_draws(arithmetic: Arithmetic, stored: Envelopes, computed: Envelopes) -> Envelope:
     """A stored envelope doesn't fit other random values, but it shows if the code has become noisier."""
-    grown = {name: factor for name, factor in growth(stored, computed).items() if name in _long(computed)}
+    long = _long(computed)
+    factors = {
+        n: factor / (1 if n in long else _CHANCE_OF_FEW) for n, factor in growth(stored, computed).items()
+    }
+    grown = {name: factor for name, factor in factors.items() if factor > SAME_NOISE}
     return _shrunk(chosen(arithmetic, {}, computed, lambda *_: False), grown)
 
 
@@ -113,7 +118,7 @@ def growth(stored: Envelopes, computed: Envelopes) -> dict[str, float]:
         kept, fresh = _first(stored, arithmetic.keys), _first(computed, arithmetic.keys)
         if kept is None or fresh is None:
             continue
-        for name, (then, _) in kept.spreads.items():
+        for name, (then, *_) in kept.spreads.items():
             now = fresh.spreads.get(name)
             factor = _ratio(now.sigma.values(), then.values()) if now and _fit(now.sigma, then) else 0.0
             if factor > SAME_NOISE:

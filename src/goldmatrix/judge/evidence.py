@@ -40,9 +40,6 @@ class Expected:
     stack: Stack = field(default_factory=dict)
     draws: str = ""  # the digest of the values from torch's generator that it was computed with
 
-    def has_other_draws(self, run: "Produced | Ending") -> bool:
-        return isinstance(run, Produced) and bool(self.draws and run.draws and self.draws != run.draws)
-
     def is_current(self, produced: Produced) -> bool:
         return (self.inputs, self.source) == (produced.inputs, produced.source)
 
@@ -96,7 +93,22 @@ class Evidence:
 
     @property
     def has_other_draws(self) -> bool:
-        return self.stored is not None and self.stored.has_other_draws(self.run)
+        """Whether the run drew other random values than those of the stored reference."""
+        return self._drew_otherwise_than(self.stored)
+
+    @property
+    def golden_has_other_draws(self) -> bool:
+        return self._drew_otherwise_than(self.golden)
+
+    def _drew_otherwise_than(self, side: Expected | None) -> bool:
+        run, golden = self.run, self.golden
+        if not (side and side.draws and isinstance(run, Produced) and run.draws not in ("", side.draws)):
+            return False
+        # On the stack that drew those values, others mean that the code has changed. A call that pytest
+        # checks has no source, and may get other arguments.
+        return not (
+            run.source and golden and (golden.draws, golden.stack) == (side.draws, self.setting.stack)
+        )
 
     def without_golden(self) -> "Evidence":
         return dataclasses.replace(self, golden=None)

@@ -48,8 +48,10 @@ def narrowed(
     least = _ROUNDED_ONCE if is_rounded_once else _IN_ANY_ORDER
     recorded, factors = _errors(golden, expected, tolerance), tolerance.factors
     chance = 1 + _CHANCE / math.sqrt(tolerance.spread.freedom)
-    rms = max(_TIMES_GOLDEN * recorded.rms, least.rms * chance * factors.rms / factors.element)
-    element = max(_TIMES_GOLDEN * recorded.largest, least.element, rms)
+    rms = max(
+        _TIMES_GOLDEN * recorded.rms, least.rms * chance * factors.rms / factors.element / tolerance.stretch
+    )
+    element = max(_TIMES_GOLDEN * recorded.largest, 1 if tolerance.spread.tails else least.element, rms)
     if not is_rounded_once and element < 1:
         # A noisier kernel has larger outliers too. An element fails if it stands out from this run's others.
         element = max(element, _errors(actual, expected, tolerance).typical * factors.element)

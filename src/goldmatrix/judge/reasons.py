@@ -39,6 +39,10 @@ ONLY_DRAWS = (
     "Return what it computed too, such as the logits. To test the generator itself, set reference=None and "
     "record it"
 )
+OTHER_SAMPLES = (
+    "it sampled other values than when it was recorded, and nothing shows that their odds are the same. "
+    "If you trust this stack, record it with update-golden"
+)
 OTHER_DRAWS = (
     "It got other random values than when it was recorded, so only a reference for its own values judged it."
 )

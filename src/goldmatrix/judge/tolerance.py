@@ -31,16 +31,23 @@ class Derived:
         return "derived" if self.dtype in FLOATS or self.spread.sigma.data.any() else "exact"
 
     @property
+    def stretch(self) -> float:
+        """Heavy tails widen each element's limit by this factor, but not that of the RMS."""
+        return max(1.0, self.spread.tails)
+
+    @property
     def rms_share(self) -> float:
         """The RMS of the errors may reach this share of their limits."""
         if self.narrowed:
             return self.narrowed[1]
-        return rms_share(self.spread.freedom, self.factors.rms / self.factors.element)
+        return rms_share(self.spread.freedom, self.factors.rms / self.factors.element) / self.stretch
 
     @property
     def sigma_share(self) -> float:
         """The standard deviation of rounding, as a share of the limit."""
-        return 1 / (self.factors.element * self.widening * (self.narrowed[0] if self.narrowed else 1))
+        return 1 / (
+            self.factors.element * self.widening * self.stretch * (self.narrowed[0] if self.narrowed else 1)
+        )
 
     @property
     def working_dtype(self) -> str:

@@ -183,7 +183,7 @@ def _checks(evidence: Evidence, run: Produced) -> list[_Check]:
     golden, stored, computed = evidence.golden, evidence.stored, evidence.computed
     if evidence.has_other_draws and computed:
         return [_check(evidence, run, "reference", computed)]
-    if golden and golden.has_other_draws(run):
+    if evidence.golden_has_other_draws:
         golden = None
     reference = None
     # An edit may have changed the right answer, so today's reference can fail the case. It can't pass it.
@@ -222,7 +222,7 @@ def _narrowing_golden(evidence: Evidence, run: Produced) -> Expected | None:
     golden, stored = evidence.golden, evidence.stored
     if not (golden and stored and golden.reference == stored.digest):
         return None
-    return None if golden.knows(run) or golden.has_other_draws(run) else golden
+    return None if golden.knows(run) or evidence.golden_has_other_draws else golden
 
 
 def _check(evidence: Evidence, run: Produced, against: Against, expected: Expected) -> _Check:
@@ -278,6 +278,8 @@ def _decide(
         return "unproved", reasons.no_limit(unchecked)
     if run.returns_draws and checks[0].expected is evidence.computed:
         return "unproved", reasons.ONLY_DRAWS
+    if run.has_samples and evidence.has_other_draws:
+        return "unproved", reasons.OTHER_SAMPLES
     is_rerun = checks[0].expected is evidence.computed and run.reference and run.reference.is_rerun
     if is_rerun and evidence.setting.runs_cpu_kernels:
         return "unproved", reasons.SAME_KERNELS
@@ -309,7 +311,7 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
         and stack in golden.stacks
         and stack
         and golden.is_current(run)
-        and not golden.has_other_draws(run)
+        and not evidence.golden_has_other_draws
     ):
         if failed:
             notes.append(reasons.SAME_STACK)
@@ -322,7 +324,7 @@ def _notes(evidence: Evidence, run: Produced, checks: Sequence[_Check], result: 
     if failed and last.judge.shifts and (replay := evidence.load_replay()) and replay.refused:
         decisions = sentences.counted(replay.refused, "decision")
         notes.append(f"Rounding can't explain {decisions} at a ReLU, a max-pool or their like.")
-    if evidence.has_other_draws or (golden and golden.has_other_draws(run)):
+    if evidence.has_other_draws or (evidence.golden_has_other_draws):
         notes.append(reasons.OTHER_DRAWS)
     if failed and last.judge.golden and not checks[0].fails and _passes_unnarrowed(evidence, last):
         notes.append(reasons.WORSE_THAN_GOLDEN)

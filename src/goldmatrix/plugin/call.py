@@ -1,20 +1,20 @@
 """Turns the call that ``golden.check_call`` makes into a case, which gets a reference and an envelope."""
 
 import contextlib
-import copy
-import dataclasses
 import functools
 import hashlib
+import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
 
 from goldmatrix.plugin.autocast import autocast_in_force
+from goldmatrix.plugin.copies import Copies
 from goldmatrix.portable import tensors
 from goldmatrix.portable.protocol import Order, Outcome
 from goldmatrix.portable.tensors import FLOATS, Tensor
@@ -23,23 +23,19 @@ from goldmatrix.worker.cases.context import Context
 from goldmatrix.worker.cases.decorator import Definition, DefinitionError, InvariantError
 from goldmatrix.worker.cases.outputs import capture, flatten
 from goldmatrix.worker.devices import KINDS, open_device
-from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
+from goldmatrix.worker.devices.switches import Switches
+from goldmatrix.worker.draws import Recorded, Rerun, are_equal, recorded
 from goldmatrix.worker.dtypes import wide_dtype
 from goldmatrix.worker.eager import eager
 from goldmatrix.worker.evaluation import UnsupportedError
 from goldmatrix.worker.execute import Executor
 from goldmatrix.worker.tree import named_leaves
 
-if HAS_DISPATCH_MODES:
-    from goldmatrix.worker.draws import Rerun, are_equal, recorded
-
-# Arguments and weights up to this size are stored with the reference, so they may differ between runs.
+# Arguments up to this size are stored with the reference, so they may differ between runs.
 _MOST_STORED_BYTES = 32 << 20
 
 
 class Call:
-    """It copies the arguments when it is made, since the function may change them."""
-
     def __init__(
         self,
         case_id: str,
@@ -48,15 +44,16 @@ class Call:
         kwargs: Mapping[str, Any],
         folder: Path,
     ) -> None:
-        self._folder, self._parts = folder, (function, args, kwargs)
-        given = list({id(x): x for x in _tensors_in(self._parts) if x.layout == torch.strided}.values())
-        self._tensors = [_like(x, x.detach().clone()) for x in given]
-        self._original = copy.deepcopy(
-            self._parts, {id(x): y for x, y in zip(given, self._tensors, strict=True)}
-        )
+        self._folder, self._call = folder, functools.partial(function, *args, **kwargs)
+        self._copies = Copies(function, args, kwargs)
+        self._options = [
+            leaf for _, leaf in named_leaves([args, kwargs]) if isinstance(leaf, int | float | str | None)
+        ]
+        given = self._copies.values
         self.device = next((x.device.type for x in given if x.device.type != "cpu"), "cpu")
         self._device = open_device(self.device if self.device in KINDS else "cpu")
         self._generators = self._device.generator_states()
+        self._other_generators = random.getstate(), np.random.get_state()
         self._autocast, self._has_grad = autocast_in_force(self.device), torch.is_grad_enabled()
         sizes = Counter[str]()
         for x in given:
@@ -67,8 +64,7 @@ class Call:
         self._stored, self._inputs = self._split_inputs()
 
     def make(self) -> Any:
-        function, args, kwargs = self._parts
-        self._returned = function(*args, **kwargs)
+        self._returned = self._call()
         self._left = self._device.generator_states()
         return self._returned
 
@@ -87,7 +83,7 @@ class Call:
     def _outcome(self, order: Order) -> Outcome:
         try:
             outputs = capture(self._returned)
-            draws, returns_draws, fault = self._draws()
+            (draws, _, returns_draws, has_samples), fault = self._draws()
         except (DefinitionError, InvariantError) as error:
             return Outcome(
                 order.case, "raised" if isinstance(error, DefinitionError) else "invariant", 0.0, str(error)
@@ -100,15 +96,16 @@ class Call:
             inputs=self._inputs,
             draws=tensors.save(self._folder, draws | self._stored) if draws or self._stored else "",
             returns_draws=returns_draws,
-            draws_fault=fault,
+            has_samples=has_samples,
+            draws_fault=fault or self._aliasing(),
             blank=tensors.blank(outputs),
             absent=[name for name, value in flatten(self._returned) if value is None],
         )
 
-    def _draws(self) -> tuple[dict[str, Tensor], bool, str]:
-        """What the call drew and whether it returns only that, or why its draws are unknown."""
-        if not HAS_DISPATCH_MODES or are_equal(self._generators, self._left):
-            return {}, False, ""
+    def _draws(self) -> tuple[Recorded, str]:
+        """What the call drew, or why its draws are unknown."""
+        if are_equal(self._generators, self._left):
+            return Recorded({}, []), ""
 
         def rerun(mode: contextlib.AbstractContextManager[Any]) -> Rerun:
             with eager(), mode:
@@ -116,12 +113,24 @@ class Call:
             return Rerun(capture(returned), self._device.generator_states())
 
         try:
-            draws, generators, returns_draws = recorded(rerun)
+            found = recorded(rerun)
         except UnsupportedError as error:
-            return {}, False, str(error)
-        if not are_equal(generators, self._left):
-            return {}, False, "it draws other random values each time that it is called with one seed"
-        return draws, returns_draws, ""
+            return Recorded({}, []), str(error)
+        if not are_equal(found.generators, self._left):
+            return Recorded({}, []), "it draws other random values each time that it is called with one seed"
+        return found, ""
+
+    def _aliasing(self) -> str:
+        """The copies share no memory, which matters only if the call writes to it."""
+        changed: dict[int, list[bool]] = {}
+        for (x, _), before in zip(self._copies.held, self._copies.values, strict=True):
+            if isinstance(x, torch.Tensor) and x.numel() and not isinstance(x, torch.nn.Parameter):
+                is_same = (
+                    bool(((x == before) | (before != before)).all()) if x.shape == before.shape else False
+                )
+                changed.setdefault(x.untyped_storage().data_ptr(), []).append(not is_same)
+        is_shared = any(len(flags) > 1 and any(flags) for flags in changed.values())
+        return "it writes to an argument that shares its memory with another" if is_shared else ""
 
     def _as_case(self, t: Context) -> Any:
         if not t._is_reference:
@@ -142,47 +151,30 @@ class Call:
 
     def _again(self, convert: Callable[[int, torch.Tensor], torch.Tensor], device: str) -> Any:
         """Calls a copy, as the test made the call."""
-        memo = {id(x): _like(x, convert(number, x)) for number, x in enumerate(self._tensors)}
-        function, args, kwargs = copy.deepcopy(self._original, memo)
+        call = self._copies.with_values([convert(number, x) for number, x in enumerate(self._copies.values)])
+        random.setstate(self._other_generators[0])
+        np.random.set_state(self._other_generators[1])
         self._device.set_generator_states(self._generators)
         autocast = torch.autocast(device, self._autocast) if self._autocast else contextlib.nullcontext()
         with autocast, torch.set_grad_enabled(self._has_grad):
-            return function(*args, **kwargs)
+            return call()
 
     def _split_inputs(self) -> tuple[dict[str, Tensor], str]:
-        """Returns the tensors to store, smallest first, and the digest of all else that the call is given."""
-        options = [
-            leaf for _, leaf in named_leaves(self._parts[1:]) if isinstance(leaf, int | float | str | None)
-        ]
-        sha = hashlib.sha256(repr([options, [(x.dtype, list(x.shape)) for x in self._tensors]]).encode())
-        stored, room = {}, _MOST_STORED_BYTES
-        for number, x in sorted(enumerate(self._tensors), key=lambda item: item[1].numel()):
-            room -= x.numel() * x.element_size()
-            if room >= 0:
+        """Returns the tensors to store with the reference, and the digest of all else that the call is given.
+
+        Weights belong to the code under test. So they are not stored, and a change to them shows in float64.
+        """
+        values = self._copies.values
+        inputs = hashlib.sha256(repr([self._options, [(x.dtype, list(x.shape)) for x in values]]).encode())
+        stored, room, weights = {}, _MOST_STORED_BYTES, []
+        for number, x in sorted(enumerate(values), key=lambda item: item[1].numel()):
+            if self._copies.held[number].is_state:
+                weights.append(tensors.digest(capture(x)))
+            elif (room := room - x.numel() * x.element_size()) >= 0:
                 (stored[f"argument {number}"],) = capture(x).values()
             else:
-                sha.update(tensors.digest(capture(x)).encode())
-        return stored, f"call:{sha.hexdigest()[:16]}"
-
-
-def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    if isinstance(original, nn.Parameter):
-        return nn.Parameter(values, original.requires_grad)
-    return values.requires_grad_(original.requires_grad)
-
-
-def _tensors_in(tree: object) -> Iterator[torch.Tensor]:
-    for _, leaf in named_leaves(tree):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        elif isinstance(leaf, nn.Module):
-            yield from (*leaf.parameters(), *leaf.buffers())
-            yield from (
-                x for part in leaf.modules() for x in vars(part).values() if isinstance(x, torch.Tensor)
-            )
-        elif isinstance(leaf, functools.partial):
-            yield from _tensors_in([leaf.func, leaf.args, leaf.keywords])
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            yield from _tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
-        elif isinstance(owner := getattr(leaf, "__self__", None), nn.Module | torch.Tensor):
-            yield from _tensors_in(owner)
+                inputs.update(tensors.digest(capture(x)).encode())
+        if weights:  # other last bits then get a reference of their own, as other draws do
+            digest = hashlib.sha256("".join(weights).encode()).digest()
+            stored["weights"] = Tensor("uint8", np.frombuffer(digest, np.uint8))
+        return stored, f"call:{inputs.hexdigest()[:16]}"

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 import torch
@@ -19,11 +20,11 @@ from goldmatrix.core.sentences import printable
 from goldmatrix.goldens.recorder import Recorder
 from goldmatrix.goldens.update import arithmetics_to_store, stamp_of
 from goldmatrix.judge.reasons import HOW_TO_ALLOW, HOW_TO_FOLLOW, INPUTS_WITHOUT_EDIT
-from goldmatrix.plugin.call import Call
+from goldmatrix.plugin.autocast import shows_half_precision
 from goldmatrix.plugin.config import PluginConfig, in_pytest_options
 from goldmatrix.plugin.in_process import InProcessWorker, judge_case
 from goldmatrix.portable.fingerprint import Fingerprint
-from goldmatrix.portable.protocol import CaseInfo, Order, Outcome
+from goldmatrix.portable.protocol import CaseInfo, Order, Outcome, suite_of
 from goldmatrix.portable.tensors import DTYPES, FLOATS, Array, Tensors, blank, save
 from goldmatrix.project.project import Project
 from goldmatrix.report import wording
@@ -37,13 +38,19 @@ from goldmatrix.worker.cases.outputs import capture, flatten
 from goldmatrix.worker.devices import KINDS
 from goldmatrix.worker.devices.fingerprint import fingerprint
 from goldmatrix.worker.devices.switches import precision_in_force
+from goldmatrix.worker.release import HAS_DISPATCH_MODES
+
+if TYPE_CHECKING:
+    from goldmatrix.plugin.call import Call
 
 Arrays = dict[str, Array]
 _ADVICE_FOR_CALLS = {
     HOW_TO_ALLOW: 'use golden.check with allow="empty" or allow="nonfinite"',
     HOW_TO_FOLLOW: "Pass every tensor and module that it uses as an argument, or use golden.check.",
-    INPUTS_WITHOUT_EDIT: "Its arguments have other options or shapes, or its large weights have changed.",
-    "other random values": "other arguments or random values",
+    INPUTS_WITHOUT_EDIT: "Its arguments have other options or shapes, or are too large to store.",
+    "other random values": "other arguments, weights or random values",
+    "so code or data that the case imports has changed.": "so its code or its weights have changed. "
+    "Seed a module's first weights with torch.manual_seed, on the CPU.",
     "run update-golden with ": "run pytest --update-golden with ",
 }
 
@@ -57,6 +64,7 @@ class Checked:
     cell: str = ""  # the CellResult as JSON, if it is to be recorded
     recording_options: str = ""  # the options of pytest that would record it
     has_wrong_numbers: bool = False
+    is_doubtful: bool = False  # it may have got a wider limit than it needs
     error: BaseException | None = None
     arrays: Callable[[], tuple[Arrays, Arrays]] = lambda: ({}, {})
 
@@ -143,14 +151,35 @@ class Checker:
         devices = [torch.device(device)] if device else [tensor.device for tensor in given]
         kinds = [found.type for found in devices if found.type != "cpu"] or ["cpu"]
         narrow = [name for kind, name in autocasts if kind == kinds[0] and name in FLOATS]
-        if narrow and dtype is None:
-            precision = min(narrow, key=FLOATS.__getitem__)
+        doubt = ""
+        if narrow and dtype is None and kinds[0] in KINDS:
+            half = min(narrow, key=FLOATS.__getitem__)
+            if any(shows_half_precision(tensor, getattr(torch, half)) for tensor in given):
+                precision = half
+            else:
+                # It may come from outside the region. One stack repeats its bits, so it needs no more room.
+                precision = precision if self._has_recorded(case_id, kinds[0]) else half
+                doubt = (
+                    f"The test uses autocast. Say what computed this: dtype=torch.{half} or torch.float32."
+                )
         checked = self._judge_on(
             kinds[0], CaseInfo(case_id, precision, "", False, None, 1), lambda _: outcome
         )
+        if doubt and checked.word in ("close", "failed"):
+            checked.lines, checked.is_doubtful = [*checked.lines, doubt], True
         advice = 'add allow="empty" or allow="nonfinite"'
         checked.lines = [line.replace(HOW_TO_ALLOW, advice) for line in checked.lines]
         return checked
+
+    def _has_recorded(self, case_id: str, kind: str) -> bool:
+        found = _with_current_settings(kind)
+        target = str(Target(found.architecture, found.precision))
+        try:
+            golden = self._context.locks.goldens(target, suite_of(case_id)).get(case_id)
+        except GoldmatrixError:
+            return False  # the check will report it
+        stamps = [golden.recorded, *(other.recorded for other in golden.accepted)] if golden else []
+        return any(stamp.stack == found.stack() for stamp in stamps)
 
     def prepare(
         self,
@@ -158,10 +187,14 @@ class Checker:
         function: Callable[..., object],
         args: Sequence[object],
         kwargs: Mapping[str, object],
-    ) -> Call:
+    ) -> "Call":
+        if not HAS_DISPATCH_MODES:
+            pytest.fail(f"golden.check_call needs torch 2.0 or later, and this is {torch.__version__}.")
+        from goldmatrix.plugin.call import Call
+
         return Call(case_id, function, args, kwargs, self._tensors)
 
-    def check_call(self, call: Call) -> Checked:
+    def check_call(self, call: "Call") -> Checked:
         checked = self._judge_on(call.device, call.case.info(), call.execute)
         for advice, own in _ADVICE_FOR_CALLS.items():
             checked.lines = [line.replace(advice, own) for line in checked.lines]

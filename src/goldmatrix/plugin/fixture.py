@@ -62,7 +62,7 @@ class Golden:
         self._item.stash.setdefault(CHECKS, []).append((outcome.word, outcome.cell))
         if outcome.fails:
             pytest.fail(outcome.message(self._item))
-        if outcome.word in ("known", "inconclusive"):
+        if outcome.word in ("known", "inconclusive") or outcome.is_doubtful:
             warnings.warn(outcome.message(self._item), stacklevel=2)
 
     def _case_id(self, name: str) -> str:

@@ -20,6 +20,9 @@ class Spread(NamedTuple):
     # Each element's standard deviation. It is infinite where rounding can give any value, as at a near tie.
     sigma: Tensor
     freedom: float  # the number of independent errors in the output
+    # How many times an element's usual limit a correct outlier may need. Zero if the errors are about normal,
+    # which lets a golden narrow that limit.
+    tails: float = 1.0
 
 
 class RoughSpread(NamedTuple):
@@ -49,9 +52,11 @@ class Envelope:
 
     def to_tensors(self) -> dict[str, Tensor]:
         tensors = {f"reshaped/{name}": _tensor(True, "bool") for name in self.reshaped}
-        for name, (sigma, freedom) in self.spreads.items():
+        for name, (sigma, freedom, tails) in self.spreads.items():
+            if tails != 1:
+                tensors[f"tails/{name}"] = _tensor(tails, "float32")
             tensors.update({f"sigma/{name}": sigma, f"freedom/{name}": _tensor(freedom, "float32")})
-        for name, (sigma, freedom) in self.steady.items():
+        for name, (sigma, freedom, _) in self.steady.items():
             tensors.update({f"steady/{name}": sigma, f"steady-freedom/{name}": _tensor(freedom, "float32")})
         for name, (moved, bits) in self.rough.items():
             tensors[f"moved/{name}"] = moved
@@ -67,8 +72,11 @@ class Envelope:
     def from_tensors(cls, tensors: Tensors) -> Envelope:
         def spreads(sigma: str, freedom: str) -> dict[str, Spread]:
             parts = _by_output(tensors, sigma).items()
-            return {name: Spread(part, float(tensors[f"{freedom}/{name}"].data)) for name, part in parts}
+            return {
+                n: Spread(part, float(tensors[f"{freedom}/{n}"].data), tails.get(n, 1.0)) for n, part in parts
+            }
 
+        tails = {name: float(part.data) for name, part in _by_output(tensors, "tails").items()}
         bits = {name: int(part.data) for name, part in _by_output(tensors, "bits").items()}
         return cls(
             spreads=spreads("sigma", "freedom"),

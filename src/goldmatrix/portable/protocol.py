@@ -154,6 +154,7 @@ class Outcome:
     draws: str = ""  # their digest, if the outputs depend on any
     has_drawn_inputs: bool = False  # it gave t.tensor or t.module values of its own, which may be draws
     returns_draws: bool = False  # its outputs are nothing but those, or samples
+    has_samples: bool = False  # some were drawn with odds that the case computed
     draws_fault: str = ""  # why a reference can't be given them
     control: str = ""  # the digest of a reference's outputs for the order's stored draws
     trace: Trace | None = None

@@ -103,6 +103,7 @@ class CellRun:
                     ways=list(map(list, outcome.ways)),
                     draws=outcome.draws,
                     returns_draws=outcome.returns_draws,
+                    has_samples=outcome.has_samples,
                     reference_fault=(fault := self._draws_fault(outcome)),
                     reference_fault_is_ours=bool(fault),
                 )
@@ -193,7 +194,7 @@ class CellRun:
         """Seeded weights are inputs too. If a stack draws others, the case is still the recorded one."""
         assert self._loader is not None
         stored = self._loader.stored_reference(outcome.case) if outcome.draws else None
-        if stored and stored.draws and stored.draws.digest != outcome.draws and outcome.has_drawn_inputs:
+        if stored and stored.draws and outcome.has_drawn_inputs:
             return stored.inputs if stored.source == self._cases[outcome.case].source else outcome.inputs
         return outcome.inputs
 

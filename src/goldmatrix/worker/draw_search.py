@@ -75,7 +75,7 @@ class DrawSearch:
         return len(kept) == modules and not kept[-1]
 
     def _with_draws(self, run: Run, left: list[torch.Tensor]) -> Run:
-        draws, generators, returns_draws = recorded(self._rerun, self._anyone)
+        draws, generators, returns_draws, has_samples = recorded(self._rerun, self._anyone)
         if self._anyone(not are_equal(generators, left)):
             # The first run also drew for something that the case keeps, or it draws in compiled code.
             self._on_rerun(self._case)
@@ -84,5 +84,6 @@ class DrawSearch:
                 raise UnsupportedError("it draws random values in compiled code, which doesn't show them")
             run = steady if self._anyone(draws) else run
         return run._replace(
-            outcome=dataclasses.replace(run.outcome, returns_draws=returns_draws), draws=draws
+            outcome=dataclasses.replace(run.outcome, returns_draws=returns_draws, has_samples=has_samples),
+            draws=draws,
         )

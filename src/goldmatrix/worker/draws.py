@@ -22,15 +22,17 @@ from goldmatrix.worker.evaluation import UnsupportedError
 from goldmatrix.worker.lockstep import Anyone
 from goldmatrix.worker.modes import Call, OperatorMode, has_memory
 
+_RRELU = "rrelu_with_noise"
 _MASKS = ("bernoulli", "native_dropout")
 # The odds of these are computed by the case.
-_CHOICES = ("binomial", "multinomial", "poisson", "_sample_dirichlet", "_standard_gamma")
+_CHOICES = ("binomial", "multinomial", "poisson", "_sample_dirichlet", "_standard_gamma", _RRELU)
 _DRAWS = (
     *("cauchy", "exponential", "geometric", "log_normal", "normal", "uniform", "random", "randperm"),
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", *_MASKS, *_CHOICES),
 )
 # The share of a mask's elements that are set must lie within this many standard deviations of its odds.
 _DEVIATIONS = 8
+_MANY = 256
 
 
 class _Draws(OperatorMode):
@@ -61,6 +63,7 @@ class Recording(_Draws):
         self._values: dict[str, Tensor] = {}
         self._storages: dict[str, StorageWeakRef] = {}
         self.choices: set[str] = set()
+        self.fillings: set[str] = set()  # the draws that may be a module's first weights
         self.hidden = ""  # an operator that draws inside a GPU's kernel
 
     def without(self, replaced: Iterable[torch.Tensor]) -> dict[str, Tensor]:
@@ -90,6 +93,8 @@ class Recording(_Draws):
                 _require_fair(values, _odds(call))
             (self._values[name],) = capture(values).values()
         self._storages[name] = StorageWeakRef(drawn.untyped_storage())
+        if call.name in ("normal", "uniform") and call.written:
+            self.fillings.add(name)
         if call.name in _CHOICES or (call.name in _MASKS and _odds(call) is None):
             self.choices.add(name)
         return result
@@ -104,6 +109,7 @@ class Replaying(_Draws):
         self.unused = {name for name in recorded if "#" in name}
 
     def on_call(self, call: Call) -> Any:
+        x = call.arguments["self"].clone() if call.name == _RRELU else None
         result = call.run()
         if (drawn := _drawn(call, result)) is None or (name := self._name(call, drawn)) not in self._recorded:
             return result
@@ -113,6 +119,8 @@ class Replaying(_Draws):
             parts.copy_(torch.from_numpy(self._recorded[name].values().copy()).view(parts.shape))
         if _is_scaled(call):
             return drawn.mul_(call.with_defaults()["std"]).add_(call.with_defaults()["mean"])
+        if x is not None:
+            return result.copy_(x * drawn)
         if call.name == "native_dropout":
             return call.arguments["input"] * drawn / (_odds(call) or 1), drawn
         return result
@@ -130,6 +138,7 @@ class Recorded(NamedTuple):
     values: dict[str, Tensor]  # the draws that the outputs depend on
     generators: list[torch.Tensor]  # their states after the run that made them
     are_the_outputs: bool = False  # the outputs are nothing but those, or samples
+    has_samples: bool = False  # some were drawn with odds that the case computed
 
 
 def recorded(rerun: Callable[[ContextManager[Any]], Rerun], anyone: Anyone = bool) -> Recorded:
@@ -142,13 +151,17 @@ def recorded(rerun: Callable[[ContextManager[Any]], Rerun], anyone: Anyone = boo
         )
     if not anyone(values):
         return Recorded({}, generators)
-    if not anyone(tensors.digest(rerun(Recording(draws_twice=True)).outputs) != tensors.digest(outputs)):
+    # A layer that was only copied leaves unused weights. A small mask may just come out the same twice.
+    are_weights = values.keys() <= recording.fillings and sum(y.data.size for y in values.values()) >= _MANY
+    if not anyone(values and not are_weights) and not anyone(
+        tensors.digest(rerun(Recording(draws_twice=True)).outputs) != tensors.digest(outputs)
+    ):
         return Recorded({}, generators)
     drawn = {value.data.tobytes() for value in values.values()}
     computed = [y for y in outputs.values() if y.data.tobytes() not in drawn]
-    if recording.choices & values.keys():
+    if has_samples := anyone(recording.choices & values.keys()):
         computed = [y for y in computed if y.dtype in FLOATS]
-    return Recorded(values, generators, not anyone(computed))
+    return Recorded(values, generators, not anyone(computed), has_samples)
 
 
 def are_equal(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
@@ -159,6 +172,8 @@ def are_equal(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> 
 def _drawn(call: Call, result: Any) -> torch.Tensor | None:
     if call.name not in _DRAWS or (call.name == "native_dropout" and call.arguments.get("train") is False):
         return None
+    if call.name == _RRELU:
+        return call.arguments["noise"] if call.arguments.get("training") else None
     drawn: torch.Tensor = result[1] if call.name == "native_dropout" else result
     return drawn if has_memory(drawn) and drawn.numel() else None
 

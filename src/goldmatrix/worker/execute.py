@@ -20,8 +20,9 @@ from goldmatrix.portable.tensors import Tensors
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.decorator import DefinitionError, InvariantError, Skipped
 from goldmatrix.worker.cases.outputs import capture
-from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
+from goldmatrix.worker.devices.switches import Switches
 from goldmatrix.worker.evaluation import Evaluator, Run, UnsupportedError
+from goldmatrix.worker.release import HAS_DISPATCH_MODES
 
 _ATEN_INTEGERS = {"int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte"}
 _ATEN_NAMES = {"float16": "Half", "bfloat16": "BFloat16", "bool": "Bool", **_ATEN_INTEGERS}

@@ -56,9 +56,10 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     from goldmatrix.worker.cases.collection import load_suite
     from goldmatrix.worker.devices import KINDS, open_device
     from goldmatrix.worker.devices.fingerprint import cell_fingerprint
-    from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
+    from goldmatrix.worker.devices.switches import Switches
     from goldmatrix.worker.execute import Executor, describe
     from goldmatrix.worker.ranks import Ranks
+    from goldmatrix.worker.release import HAS_DISPATCH_MODES
 
     gc.freeze()
     gc.enable()

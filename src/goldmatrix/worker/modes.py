@@ -25,6 +25,8 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: object) ->
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary dense tensor. Reading one of forward-mode AD's zero tensors would crash."""
+    if type(tensor).__name__ == "NestedTensor":  # torch 2.3 can't tell its layout inside a mode
+        return False
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     return is_dense and not tensor._is_zerotensor()
 

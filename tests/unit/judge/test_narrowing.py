@@ -14,7 +14,7 @@ RIGHT, GOLDEN_NOISE, OTHER_NOISE = np.random.default_rng(0).standard_normal((3, 
 ONE = np.arange(COUNT) == 7
 
 
-def judged(errors, golden_errors):
+def judged(errors, golden_errors, tails=0):
     """Both are in sigmas."""
 
     def outputs(values, dtype="float32"):
@@ -33,7 +33,7 @@ def judged(errors, golden_errors):
         outputs=outputs(RIGHT + errors * SIGMA),
         golden=golden,
         stored=Expected(tensors=outputs(RIGHT, "float64"), digest="r"),
-        stored_envelopes={IEEE.key: Envelope({"y": Spread(sigma, COUNT)})},
+        stored_envelopes={IEEE.key: Envelope({"y": Spread(sigma, COUNT, tails)})},
     )
     return verdict(evidence)
 
@@ -49,6 +49,11 @@ def test_a_small_fault_shows_only_beside_a_precise_golden(errors):
 
 def test_a_kernel_may_be_as_noisy_as_the_envelope_says_though_the_golden_was_exact():
     assert judged(1.2 * OTHER_NOISE + 5 * ONE, 0 * GOLDEN_NOISE).verdict == "close"
+
+
+def test_heavy_tails_widen_the_limit_of_an_element_but_not_that_of_the_rms():
+    assert judged(25 * ONE, 0.3 * GOLDEN_NOISE, tails=3).verdict == "close"
+    assert judged(2 * OTHER_NOISE, 0.3 * GOLDEN_NOISE, tails=3).verdict == "failed"
 
 
 def test_an_imprecise_golden_widens_nothing():

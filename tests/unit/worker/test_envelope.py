@@ -291,3 +291,16 @@ def test_an_output_whose_shape_rounding_can_change_is_no_pass_when_it_differs():
     for wrong in (recorded.outputs["kept"].values() * 9, recorded.outputs["kept"].values()[1:]):
         recorded.outputs["kept"] = Tensor.from_values(wrong, "bfloat16")
         assert recorded.verdict() == "unproved"
+
+
+@pytest.mark.skipif(not torch._nnpack_available(), reason="this torch has no NNPACK")
+@pytest.mark.parametrize(("inward", "outward"), [(1, 1), (3, 6), (64, 64)])
+def test_the_outliers_of_a_real_winograd_convolution_pass(inward, outward):
+    def convolution(t):
+        x, weight = t.randn(1, inward, 64, 64), t.randn(outward, inward, 3, 3)
+        if t.dtype == torch.float64:
+            return functional.conv2d(x, weight)
+        return torch._nnpack_spatial_convolution(x, weight, None, [0, 0], [1, 1])
+
+    recorded = RecordedCase(convolution, "float32")
+    assert (recorded.verdict(), recorded.verdict(1.00003)) == ("new", "failed")

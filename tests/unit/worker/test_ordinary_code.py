@@ -37,6 +37,13 @@ DRAWING = {
     "a computed mean": lambda t: torch.normal(t.randn(64).exp(), t.rand(64, low=1, high=2)),
     "a shuffle": lambda t: t.randn(32, 16)[torch.randperm(32)[:8]].sum(0),
     "a sample": sampled,
+    "a mask that seldom drops": lambda t: (
+        (x := t.randn(2, 64)).exp() * (torch.rand(2, 1, dtype=x.dtype) < 0.999)
+    ),
+    "rrelu": lambda t: functional.rrelu(t.randn(64) * 1.3, training=True, inplace=True).exp(),
+    "a beta distribution": lambda t: (
+        t.randn(64) * torch.distributions.Beta(2.0, 3.0).sample([64]).to(t.dtype)
+    ).exp(),
 }
 
 

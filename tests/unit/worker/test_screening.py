@@ -26,7 +26,7 @@ def test_a_bound_never_exceeds_its_envelope(name):
     recorded = RecordedCase(HEALTHY[name], "float32")
     bound = recorded.bound()
     assert bound.spreads.keys() == recorded.outputs.keys()
-    for output, (sigma, freedom) in bound.spreads.items():
+    for output, (sigma, freedom, _) in bound.spreads.items():
         whole = recorded.envelope.spreads[output]
         assert (sigma.data <= whole.sigma.data).all()
         assert freedom >= whole.freedom

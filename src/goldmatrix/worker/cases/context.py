@@ -13,7 +13,7 @@ from goldmatrix.portable.tensors import FLOATS, Array, Tensors, dtype_name
 from goldmatrix.worker.cases.decorator import DefinitionError, allowed_blanks
 from goldmatrix.worker.cases.outputs import capture, difference
 from goldmatrix.worker.cases.random_stream import GENERATOR, Stream, rounded, seed_of
-from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
+from goldmatrix.worker.release import HAS_DISPATCH_MODES
 
 if HAS_DISPATCH_MODES:
     from torch.utils._python_dispatch import _disable_current_modes

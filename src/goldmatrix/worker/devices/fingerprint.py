@@ -14,7 +14,8 @@ import torch
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.worker.devices.base import Device
 from goldmatrix.worker.devices.probe import probe
-from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES, Switches
+from goldmatrix.worker.devices.switches import Switches
+from goldmatrix.worker.release import HAS_DISPATCH_MODES
 
 # Variables that change results. Only these are recorded, since others may hold secrets.
 _VARIABLES = (

@@ -15,9 +15,6 @@ from goldmatrix.worker.devices.denormals import Denormals
 
 Switch = Literal["matmul", "conv", "rnn"]
 
-# Before torch 2.0, dispatch modes are missing or work too differently.
-HAS_DISPATCH_MODES = int(torch.__version__.split(".")[0]) >= 2
-
 # Before each case, these are restored to their values at start-up, if this torch has them.
 _ATTRIBUTES = (
     "backends.fp32_precision",

@@ -17,13 +17,13 @@ from goldmatrix.worker.cases.context import Jitter
 from goldmatrix.worker.cases.decorator import UNPORTABLE_DRAWS, DefinitionError, Skipped
 from goldmatrix.worker.cases.outputs import difference
 from goldmatrix.worker.cases.random_stream import Stream
-from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
 from goldmatrix.worker.eager import eager
 from goldmatrix.worker.evaluation import Evaluator, Run, UnsupportedError
 from goldmatrix.worker.reference.cache import EnvelopeCache
 from goldmatrix.worker.reference.rough_envelope import bits_allowed, rough_envelope
 from goldmatrix.worker.reference.screening import Screen
 from goldmatrix.worker.reference.widening_before_2 import without_float32
+from goldmatrix.worker.release import HAS_DISPATCH_MODES
 
 if HAS_DISPATCH_MODES:
     from goldmatrix.worker.draws import Replaying
@@ -45,6 +45,7 @@ class Reference:
         self._shares_kernels = False  # part of the reference runs the same kernels as the case
         self._used_all_draws = True  # in the last run
         self._noise = Stream(0)
+        self._baseline: Tensors = {}  # of the noisy runs
         self._drawn: dict[object, Array] = {}
 
     def compute(
@@ -58,8 +59,12 @@ class Reference:
         screen = Screen(screened, first.outputs, self._case.dtype, order.factors) if screened else None
         if screen and not self._anyone(not (spreads := screen.without_runs())):
             return first._replace(envelopes={order.arithmetics[0].bound_key: Envelope(spreads)})
+        if not screen:
+            self._require_repeatable(first)
         measured = self._measured(order, screen, cache)
-        if self._anyone(not (screen and measured and screen.passes(next(iter(measured.values())).spreads))):
+        # A case that never repeats would widen its own limits. A baseline that equals the reference shows
+        # that it does repeat.
+        if screen and self._anyone(difference(first.outputs, self._baseline)[1] > 1e-9):
             self._require_repeatable(first)
         return first._replace(envelopes=self._with_rough(measured, first, order.arithmetics))
 
@@ -135,7 +140,7 @@ class Reference:
             # Run without widening first, so that what the case caches has the same values as in the cell.
             try:
                 with seen.noting_finfo():
-                    plain = self._run(self._function, ReferenceMode(seen, has_draws=bool(self._draws)))
+                    plain = self._run(self._function, self._plain_mode(seen))
             except DefinitionError:
                 raise
             except Exception:  # usually the case mixes float64 with a float32 tensor of its own
@@ -157,6 +162,9 @@ class Reference:
             self._shares_kernels = True
         return run
 
+    def _plain_mode(self, seen: AsWritten | None = None) -> ContextManager[Any]:
+        return ReferenceMode(seen, has_draws=bool(self._draws), is_float64=self._case.dtype == "float64")
+
     def _runs_without_modes(self) -> bool:
         try:
             self._run(self._function, contextlib.nullcontext())
@@ -172,7 +180,7 @@ class Reference:
             with contextlib.nullcontext() if is_as_written else without_float32(jitter):
                 yield
             return
-        with ReferenceMode(has_draws=bool(self._draws)), contextlib.ExitStack() as stack:
+        with self._plain_mode(), contextlib.ExitStack() as stack:
             if self._as_written:
                 stack.enter_context(self._as_written.repeating_finfo())
                 stack.enter_context(Widening(self._as_written, rounds=jitter is not None))
@@ -185,7 +193,7 @@ class Reference:
             return {}
 
         def measure(measurement: Measurement) -> dict[str, Envelope]:
-            measurement.planned = len(order.arithmetics)
+            self._baseline, measurement.planned = measurement.baseline, len(order.arithmetics)
             if screen and (bound := measurement.bound(order.arithmetics[0], screen)):
                 return bound
             whole = {a.key: measurement.envelope(a) for a in order.arithmetics}

@@ -18,9 +18,11 @@ _DRAWS = ("rand", "rand_like", "randn", "randn_like", "bernoulli", "native_dropo
 class ReferenceMode(OperatorMode):
     """Recomputes each operator on contiguous inputs, because a layout bug would affect float64 too."""
 
-    def __init__(self, as_written: AsWritten | None = None, *, has_draws: bool = False) -> None:
+    def __init__(
+        self, as_written: AsWritten | None = None, *, has_draws: bool = False, is_float64: bool = False
+    ) -> None:
         super().__init__()
-        self._as_written, self._has_draws = as_written, has_draws
+        self._as_written, self._has_draws, self._is_float64 = as_written, has_draws, is_float64
 
     def on_call(self, call: Call) -> Any:
         if formula := formula_of(call):
@@ -29,12 +31,11 @@ class ReferenceMode(OperatorMode):
         result = call.run()
         if self._as_written:
             self._as_written.observe(call, result)
-        is_replayed = self._has_draws and call.arguments.get("generator") is None
-        if (
-            call.name in _DRAWS
-            and not is_replayed
-            and any(t.dtype == torch.float64 for t in tensors_in(result))
-        ):
+        if call.arguments.get("generator") is None:
+            is_lost = call.name in _DRAWS and not self._has_draws
+        else:
+            is_lost = call.name in _DRAWS or (call.name in ("normal", "uniform") and not self._is_float64)
+        if is_lost and any(t.dtype == torch.float64 for t in tensors_in(result)):
             raise DefinitionError(
                 "it draws values that a reference can't follow, as from a torch.Generator of its own or "
                 "inside fork_rng. Draw from t, or from torch's default generator"

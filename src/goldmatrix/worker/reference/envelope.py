@@ -44,6 +44,7 @@ class NoisyRuns:
     ) -> None:
         self.evaluate, self.dtype, self.branches, self.anyone = evaluate, dtype, branches, anyone
         self.consulted: dict[str, Any] = {}  # the last arithmetic's fields that the runs read
+        self.tails = 0.0  # of the last run
         self._noiseless = Noise(dtype, Arithmetic(), seed=0, gain=0, branches=branches, signed=signed)
         self.baseline = evaluate(self._noiseless.applied())  # the same operators, without noise
         self.rounds = anyone(self._noiseless.values_read)  # a case that only moves values needs no run
@@ -85,6 +86,7 @@ class NoisyRuns:
             noise = Noise(self.dtype, arithmetic, seed, gain, self.branches.for_noisy_run(gain))
             sample = self.evaluate(noise.applied())
             self.consulted.update(noise.consulted)
+            self.tails = noise.tails
             yield sample
 
 
@@ -95,7 +97,7 @@ class Measurement:
         self, evaluate: Evaluate, dtype: str, anyone: Anyone = bool, cache: EnvelopeCache | None = None
     ) -> None:
         self._runs = NoisyRuns(evaluate, dtype, Branches(is_measured=True), anyone, signed=bool(cache))
-        self._anyone, self._cache = anyone, cache
+        self.baseline, self._anyone, self._cache = self._runs.baseline, anyone, cache
         self._measured: list[tuple[dict[str, Any], Envelope]] = []
         self.planned, self._made = 0, 0  # the envelopes to expect, if progress is reported, and their runs
 
@@ -179,10 +181,10 @@ class Measurement:
 
         wide, narrow = {}, {}
         for name, output in outputs.items():
-            wide[name] = output.summary()
+            wide[name] = output.summary()._replace(tails=runs.tails)
             sigma = wide[name].sigma.data
             if name in steady and (tight := steady[name].summary()).sigma.data.tobytes() != sigma.tobytes():
-                narrow[name] = tight
+                narrow[name] = tight._replace(tails=runs.tails)
             if output.is_moved_integer and branches.has_choices and flips:
                 # A nearby index is not a nearly right answer, so only a branch replay can judge these.
                 is_index = output.moved & ~steady[name].moved if name in steady else output.moved

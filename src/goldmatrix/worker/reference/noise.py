@@ -35,6 +35,9 @@ _FORMATS = {**FLOATS, "float64": FLOATS["float64"]._replace(bits=50)}
 _UNIFORM = 0.75
 # Hopper's tensor cores keep 14 bits of a sum of float8 products, and hand it on to float32 every 128 terms.
 _FLOAT8_SUM_BITS, _FLOAT8_SUM_DEPTH = 14, 128
+# At the corners of its 6 by 6 tiles, NNPACK's Winograd was measured to lose up to 900 roundoffs, 25 times its
+# RMS error. An element's limit must be that of a sigma of this many roundoffs.
+_WINOGRAD_SIGMA = 150
 # Larger operands are perturbed in pieces that fit the CPU's cache. A prime length lines up with no row.
 _LARGE, _PIECE = 1 << 18, 32749
 
@@ -61,6 +64,7 @@ class Noise(OperatorMode):
         self.consulted: dict[str, Any] = {}
         self.values_read = 0  # by the operators that round
         self.mixing = Mixing.NONE
+        self.tails = 0.0  # as in Spread
         self.signature, self._is_signed = hashlib.sha256(), signed  # of each operator and its results
         self._float8_depth = 0.0  # inside a float8 product: the terms that it adds with few bits
         self.nominal = self.format = _FORMATS.get(dtype, _FORMATS["float32"])
@@ -190,6 +194,8 @@ class Noise(OperatorMode):
         if self._float8_depth and self._allows("tensor_cores"):
             error = max(error, 2.0**-_FLOAT8_SUM_BITS * _roundings(min(depth, self._float8_depth)))
         bits = self._operand_bits(kind, form)
+        if bits >= 24 and operators.transform_depth(call) and operators.may_use_winograd(call):
+            self.tails = max(self.tails, 1, _WINOGRAD_SIGMA * form.roundoff / error)
         on_cores = bits < 24 and self._allows("tensor_cores")
         truncate = on_cores and bits < form.bits
         # Equal operands get the same error from a long sum, and from a conversion such as to TF32.

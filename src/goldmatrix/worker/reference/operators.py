@@ -208,7 +208,15 @@ def transform_depth(call: Call) -> float:
     if _KINDS.get(call.name) is not Kind.CONVOLUTION or call.arguments["weight"].shape[2:].numel() <= 1:
         return 0
     strided = call.name == "convolution" and max(call.arguments["stride"]) > 1
-    return 0 if strided and not call.arguments["transposed"] else 64 * _window_depth(call)
+    if strided and not call.arguments["transposed"]:
+        return 0
+    # Winograd's transforms lose as much with one channel as with eight.
+    return 64 * max(_window_depth(call), 72 if may_use_winograd(call) else 0)
+
+
+def may_use_winograd(call: Call) -> bool:
+    """For a convolution that has a ``transform_depth``."""
+    return tuple(call.arguments["weight"].shape[2:]) == (3, 3)
 
 
 def _operands(call: Call) -> list[torch.Tensor]:

@@ -8,8 +8,8 @@ from typing import Any, ContextManager
 from goldmatrix.portable.protocol import Order, Trace
 from goldmatrix.worker.cases.collection import Case
 from goldmatrix.worker.cases.context import Context
-from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
 from goldmatrix.worker.evaluation import Evaluator
+from goldmatrix.worker.release import HAS_DISPATCH_MODES
 from goldmatrix.worker.trace.modules import check_module
 from goldmatrix.worker.trace.step_checker import StepChecker
 

@@ -19,10 +19,10 @@ from goldmatrix.portable.protocol import Order, Step, Trace
 from goldmatrix.portable.tensors import FLOATS, Array, Tensors
 from goldmatrix.worker.cases.context import Jitter
 from goldmatrix.worker.cases.outputs import capture
-from goldmatrix.worker.devices.switches import HAS_DISPATCH_MODES
 from goldmatrix.worker.dtypes import is_float, wide_dtype
 from goldmatrix.worker.reference.rough_envelope import rough_envelope
 from goldmatrix.worker.reference.screening import Screen
+from goldmatrix.worker.release import HAS_DISPATCH_MODES
 from goldmatrix.worker.trace.places import Place, Places
 from goldmatrix.worker.trace.script import Script, fails
 
@@ -146,15 +146,15 @@ class StepChecker:
         """Each element's limit, and the share of it that the RMS error may reach."""
         form = FLOATS[dtype]
         if name in envelope.spreads:
-            sigma, freedom = envelope.spreads[name].sigma.values(), envelope.spreads[name].freedom
-        elif name in envelope.rough:
+            spread = envelope.spreads[name]
+            limits, share = self._derived(spread.sigma.values(), spread.freedom, size, dtype)
+            return limits * max(1, spread.tails), share / max(1, spread.tails)
+        if name in envelope.rough:
             # A rough envelope only perturbs the inputs, so the step's own roundings are added here.
             inside = 2.0 ** -min(18, form.bits - 1, self._arithmetic.fewest_bits - 1)
             sigma = envelope.rough[name].moved.values() + inside * math.sqrt(np.square(size).mean())
-            freedom = 1
-        else:
-            return np.zeros(size.shape), 1.0
-        return self._derived(sigma, freedom, size, dtype)
+            return self._derived(sigma, 1, size, dtype)
+        return np.zeros(size.shape), 1.0
 
     def _derived(self, sigma: Array, freedom: float, size: Array, dtype: str) -> tuple[Array, float]:
         element, rms, _ = self._order.factors
