@@ -51,6 +51,7 @@ _ADVICE_FOR_CALLS = {
     "other random values": "other arguments, weights or random values",
     "so code or data that the case imports has changed.": "so its code or its weights have changed. "
     "Seed a module's first weights with torch.manual_seed, on the CPU.",
+    "give @case(reference=...) a formula or None": "use golden.check",
     "run update-golden with ": "run pytest --update-golden with ",
 }
 

@@ -120,17 +120,22 @@ class References:
             return None
         wanted = list(dict.fromkeys([loader.arithmetic, *(self.recording or ())]))
         stored = loader.stored_reference(case_id, produced)
-        if stored is None or stored.inputs != produced.inputs:
+        if stored is None:
+            return wanted
+        named = filter(None, map(Arithmetic.of_key, stored.envelopes))
+        measured = [a for a in named if stored.envelopes.keys() & a.keys]
+        if self.recording is not None and (self.renew or not is_current(stored, produced)):
+            # The reference may be replaced, and the other recorded targets still need their envelopes.
+            return list(dict.fromkeys([*wanted, *measured]))
+        if stored.inputs != produced.inputs:
             return wanted
         if is_current(stored, produced) and not (self.renew or _other_draws(stored, produced)):
             wanted = [a for a in wanted if not self._is_covered(a, stored, loader)]
         if not wanted:
             return None
-        # A stored envelope, computed again, shows whether today's code is noisier than the recorded code.
-        named = filter(None, map(Arithmetic.of_key, stored.envelopes))
-        measured = [a for a in named if stored.envelopes.keys() & a.keys]
         if self.recording is not None and loader.has_dispatch_modes:
             wanted += [a for a in measured if a.key not in stored.envelopes]
+        # A stored envelope, computed again, shows whether today's code is noisier than the recorded code.
         return list(dict.fromkeys(wanted if set(measured) & set(wanted) else [*wanted, *measured[:1]]))
 
     def _is_covered(self, arithmetic: Arithmetic, stored: Reference, loader: EvidenceLoader) -> bool:

@@ -108,7 +108,13 @@ def per_channel(t):
     return torch.fake_quantize_per_channel_affine(hidden(t).float(), scales, zeros, 1, -128, 127)
 
 
+def routed(t):
+    weights, experts = hidden(t)[:, :16].softmax(1).topk(4, sorted=False)
+    return (t.randn(16, 8)[experts] * weights[..., None]).sum(1)
+
+
 JUMPING = {
+    "experts in any order": routed,
     "e4m3": lambda t: hidden(t).to(torch.float8_e4m3fn),
     "e5m2": lambda t: hidden(t).to(torch.float8_e5m2),
     "a float8 operand": lambda t: hidden(t).to(torch.float8_e4m3fn).to(t.dtype) @ t.randn(96, 8),
@@ -137,6 +143,17 @@ def test_a_cast_to_float8_that_truncates_fails():
         return x.to(torch.float8_e4m3fn)
 
     assert RecordedCase(truncating, "float32").verdict() == "failed"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_row_that_is_masked_throughout_as_in_a_padded_batch(dtype):
+    def attention(t):
+        scores = t.randn(8, 16) @ t.randn(16, 8, std=0.25)
+        mask = torch.full_like(scores, torch.finfo(scores.dtype).min).triu()
+        return functional.softmax(scores + mask, -1, dtype=torch.float32).to(scores.dtype) @ t.randn(8, 16)
+
+    recorded = RecordedCase(attention, dtype)
+    assert (recorded.verdict(), recorded.verdict(1.1)) == ("new", "failed")
 
 
 def channels_of_many_sizes(t, layer):

@@ -108,7 +108,10 @@ class Branches:
             self.flips_matter |= name in _ROUTERS
             dim = call.with_defaults()["dim"]
             results = result if isinstance(result, tuple) else (None, result)
-            self._select(x.flatten() if dim is None or not x.dim() else x, dim or 0, *results)
+            if name == "topk" and not call.arguments.get("sorted", True) and x.dim():
+                self._select_in_any_order(x, dim, *result)
+            else:
+                self._select(x.flatten() if dim is None or not x.dim() else x, dim or 0, *results)
         return result
 
     def _cross(self, x: Tensor, kink: float, compared: Tensor) -> None:
@@ -131,6 +134,14 @@ class Branches:
         own = result.double().nan_to_num()
         chosen = self._decide(own, lambda _: x, lambda a, b: x - edge(a, b))
         return result if chosen is None else result.copy_(torch.where(chosen == own, result.double(), chosen))
+
+    def _select_in_any_order(self, x: Tensor, dim: int, values: Tensor, indices: Tensor) -> None:
+        """Each kernel has an order of its own, so the decisions are those in the order of the values."""
+        order = values.argsort(dim=dim, stable=True)
+        own, chosen = values.gather(dim, order), indices.gather(dim, order)
+        self._select(x, dim, own, chosen)
+        values.scatter_(dim, order, own)
+        indices.scatter_(dim, order, chosen)
 
     def _select(self, x: Tensor, dim: int, values: Tensor | None, indices: Tensor) -> None:
         shape = list(x.shape)

@@ -8,6 +8,8 @@ import functools
 import traceback
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
+import torch
+
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.protocol import Order
@@ -20,6 +22,7 @@ from goldmatrix.worker.cases.random_stream import Stream
 from goldmatrix.worker.eager import eager
 from goldmatrix.worker.evaluation import Evaluator, Run, UnsupportedError
 from goldmatrix.worker.reference.cache import EnvelopeCache
+from goldmatrix.worker.reference.dtype_range import range_of
 from goldmatrix.worker.reference.rough_envelope import bits_allowed, rough_envelope
 from goldmatrix.worker.reference.screening import Screen
 from goldmatrix.worker.reference.widening_before_2 import without_float32
@@ -121,7 +124,7 @@ class Reference:
             self._used_all_draws = not replay.unused
 
         modes = replaying(self._draws) if self._draws and HAS_DISPATCH_MODES else mode
-        with eager():
+        with eager(), range_of(getattr(torch, self._case.dtype)):
             return self._evaluator.evaluate(
                 self._case, function, modes, reference=True, draws=self._draws, drawn=self._drawn, **options
             )

@@ -38,6 +38,7 @@ _FLOAT8_SUM_BITS, _FLOAT8_SUM_DEPTH = 14, 128
 # At the corners of its 6 by 6 tiles, NNPACK's Winograd was measured to lose up to 900 roundoffs, 25 times its
 # RMS error. An element's limit must be that of a sigma of this many roundoffs.
 _WINOGRAD_SIGMA = 150
+_MASKED = -1e30
 # Larger operands are perturbed in pieces that fit the CPU's cache. A prime length lines up with no row.
 _LARGE, _PIECE = 1 << 18, 32749
 
@@ -162,6 +163,9 @@ class Noise(OperatorMode):
         # A softmax sums exponentials, so its operands are only rounded when it subtracts their maximum.
         if call.name in ("_softmax", "_safe_softmax"):
             read = self._operands(call.read, form, _working(form).roundoff, 4)
+            # A row that is masked throughout holds equal values, and subtracting their maximum is exact.
+            scores = call.arguments["self"]
+            read["self"] = torch.where(scores < _MASKED, scores, read["self"])
         else:
             read = self._operands(call.read, form, alike, depth, total=error)
         result = call.run(read)

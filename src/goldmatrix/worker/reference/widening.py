@@ -6,7 +6,8 @@ asks for that, but they stay in float64. It needs torch 2.0.
 
 from __future__ import annotations
 
-from typing import Any, ContextManager
+import contextlib
+from typing import Any, Iterator
 from unittest import mock
 
 import torch
@@ -44,22 +45,28 @@ class AsWritten:
             if call.name == "nan_to_num":
                 self.clamped = narrow[0].dtype
 
-    def noting_finfo(self) -> ContextManager[object]:
+    @contextlib.contextmanager
+    def noting_finfo(self) -> Iterator[None]:
+        outer = torch.finfo
+
         def finfo(*dtype: Any) -> Any:
             self._asked.append(dtype)
-            return _FINFO(*dtype)
+            return outer(*dtype)
 
-        return mock.patch.object(torch, "finfo", finfo)
+        with mock.patch.object(torch, "finfo", finfo):
+            yield
 
-    def repeating_finfo(self) -> ContextManager[object]:
+    @contextlib.contextmanager
+    def repeating_finfo(self) -> Iterator[None]:
         """Makes ``torch.finfo(x.dtype)`` describe the dtype that ``x`` had before it was widened."""
-        asked = iter(self._asked)
+        asked, outer = iter(self._asked), torch.finfo
 
         def finfo(*dtype: Any) -> Any:
             written = next(asked, dtype)
-            return _FINFO(*(written if dtype == (torch.float64,) else dtype))
+            return outer(*(written if dtype == (torch.float64,) else dtype))
 
-        return mock.patch.object(torch, "finfo", finfo)
+        with mock.patch.object(torch, "finfo", finfo):
+            yield
 
 
 class Widening(OperatorMode):
