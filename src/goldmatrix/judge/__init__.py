@@ -1,9 +1,10 @@
 """Gives a case its verdict, from evidence that the caller has loaded. It reads and writes no file."""
 
+from goldmatrix.judge.checks import envelope_of, replay_reach
 from goldmatrix.judge.envelopes import between_runs, envelope_among, growth, is_complete
 from goldmatrix.judge.evidence import Ending, Evidence, Expected, ExpectedGolden, Setting
 from goldmatrix.judge.known_issues import CellIssues
 from goldmatrix.judge.known_issues_yaml import KnownIssue, KnownIssues
 from goldmatrix.judge.outputs import Judge
 from goldmatrix.judge.tolerances_yaml import Override, Policy
-from goldmatrix.judge.verdicts import envelope_of, replay_reach, verdict, verdict_of_odd_node
+from goldmatrix.judge.verdicts import verdict, verdict_of_odd_node

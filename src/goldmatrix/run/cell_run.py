@@ -28,6 +28,7 @@ from goldmatrix.run.case_selection import check_selection
 from goldmatrix.run.context import RunContext
 from goldmatrix.run.deleted_cases import gone_cases
 from goldmatrix.run.evidence import EvidenceLoader
+from goldmatrix.run.produced import produced_by
 from goldmatrix.runners.local.proof import contradictions, faults_of_stack, misplaced
 from goldmatrix.runners.local.supervisor import WorkerClient, carry_out
 from goldmatrix.runners.local.workers import Workers
@@ -37,7 +38,6 @@ _EMULATION_SLOWDOWN = 30
 # Slurm kills a job 30 s after SIGTERM, and the results must be written by then.
 _SECONDS_TO_JUDGE_WHEN_STOPPED = 5
 _MOST_EARLY_FAILURES = 10
-_TOO_OLD_TO_DRAW = "it draws from torch's generator, and only torch 2.0 or later shows the values"
 _IDLE_GPU = "its work never touched the GPU, so it says nothing about it. Compute on t.device"
 
 
@@ -90,23 +90,8 @@ class CellRun:
             if outcome.status == "ok" and outcome.left_gpu_idle:
                 outcome = replace(outcome, status="skipped", message=_IDLE_GPU)
             if outcome.status == "ok":
-                self._produced[info.id] = Produced(
-                    digest=outcome.digest,
-                    inputs=self._inputs(outcome),
-                    source=info.source,
-                    dtype=info.dtype,
-                    has_reference=info.has_reference,
-                    has_formula=info.has_formula,
-                    invariants=outcome.invariants,
-                    blank=list(outcome.blank),
-                    absent=list(outcome.absent),
-                    ways=list(map(list, outcome.ways)),
-                    draws=outcome.draws,
-                    returns_draws=outcome.returns_draws,
-                    has_samples=outcome.has_samples,
-                    reference_fault=(fault := self._draws_fault(outcome)),
-                    reference_fault_is_ours=bool(fault),
-                )
+                assert self._loader is not None
+                self._produced[info.id] = produced_by(info, outcome, self._loader)
             self._outcomes[info.id] = outcome
             self._judge_at_once(info.id)
             self._progress.advance(info.id)
@@ -184,19 +169,6 @@ class CellRun:
             and not self._context.references.renew
         )
         return Order(case.id, self._time_limit(case), finds_draws=case.has_reference and not has_none)
-
-    def _draws_fault(self, outcome: Outcome) -> str:
-        assert self._loader is not None
-        stored = None if self._loader.has_dispatch_modes else self._loader.stored_reference(outcome.case)
-        return _TOO_OLD_TO_DRAW if stored and stored.draws else outcome.draws_fault
-
-    def _inputs(self, outcome: Outcome) -> str:
-        """Seeded weights are inputs too. If a stack draws others, the case is still the recorded one."""
-        assert self._loader is not None
-        stored = self._loader.stored_reference(outcome.case) if outcome.draws else None
-        if stored and stored.draws and outcome.has_drawn_inputs:
-            return stored.inputs if stored.source == self._cases[outcome.case].source else outcome.inputs
-        return outcome.inputs
 
     def _time_limit(self, case: CaseInfo) -> float:
         slowdown = _EMULATION_SLOWDOWN if self._cell.emulated else 1
