@@ -57,9 +57,9 @@ import numpy as np, torch
 torch.testing.assert_close(*(torch.from_numpy(np.load(name)) for name in ("a.npy", "b.npy")))
 """
 CONTROLLER_MEMORY = """
-import atexit, resource
+import atexit
 from goldmatrix.__main__ import main
-atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
+atexit.register(lambda: print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024))
 main()
 """
 
@@ -102,7 +102,7 @@ def small():
     many, one, peer_many, peer_one, bare = medians(*commands, [sys.executable, "-c", BARE])
     ours, peer = ((a[1] - b[1]) / 1.999 for a, b in ((many, one), (peer_many, peer_one)))
     row("CPU time for each of 2,000 small cases; pytest-regressions", ours, peer, "ms", 0.5)
-    row("a warm cell of them, whole command; a bare script", many[0], bare[0], "s", 1.5)
+    row("a warm cell of them, whole command; a bare script", many[0], bare[0], "s", 1.3)
 
 
 def large():
