@@ -16,6 +16,11 @@ pytestmark = pytest.mark.compat
 
 # Its bfloat16 matrix product, which convolution uses too, sums in bfloat16.
 NARROW_SUMS = {"deep_matmul[bfloat16]", "conv2d[bfloat16,stride=1]", "conv2d[bfloat16,stride=2]"}
+NARROW_SUMS |= {
+    "matmul[bfloat16,size=16x32x24]",
+    "matmul[bfloat16,size=17x33x9]",
+    "pointwise_conv3d[bfloat16]",
+}
 
 
 @pytest.fixture(scope="module")

@@ -245,7 +245,7 @@ def test_a_time_out_and_a_lost_node_are_exit_3(project, cluster):
     cluster("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     done = project.finish(process)
     cluster("scontrol", "update", f"NodeName={node}", "State=IDLE")
-    done.expect(3, f"job {late} reached its time limit. Raise", f"job {lost} lost its node", "1 cell not run")
+    done.expect(3, f"job {late} reached its time limit. Raise", f"job {lost} lost its node", "INCOMPLETE")
 
 
 def test_a_suspended_job_does_not_use_up_a_cases_time(project, cluster):

@@ -65,9 +65,9 @@ class CellProgress:
     def say(self, text: str) -> None:
         self._progress.say(f"{self._title}: {text}")
 
-    def begin(self, what: str, total: int = 0) -> None:
+    def begin(self, what: str, total: int = 0, *, is_timed: bool = True) -> None:
         """With a ``total``, ``what`` is a plural such as "cases"."""
-        self._stage = _Stage(what, total, time.monotonic())
+        self._stage = _Stage(what, total, time.monotonic() if is_timed else math.inf)
         self._next_line = self._stage.start + _SLOW_SECONDS
 
     def advance(self, item: str = "") -> None:

@@ -9,7 +9,7 @@ from goldmatrix.core.cell import EFFECTIVE_PRECISIONS, Target
 from goldmatrix.core.yamlfile import Many, Section, Words, format_up_to, one_of
 from goldmatrix.judge.wildcards import matches, matches_case
 from goldmatrix.portable.arithmetic import Arithmetic
-from goldmatrix.portable.limits import ELEMENT_SIGMAS, RMS_SIGMAS, Factors
+from goldmatrix.portable.factors import ELEMENT_SIGMAS, RMS_SIGMAS, Factors
 from goldmatrix.portable.tensors import DTYPES, FLOATS
 
 

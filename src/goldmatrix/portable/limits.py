@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
+from goldmatrix.portable.factors import ELEMENT_SIGMAS, RMS_SIGMAS
 from goldmatrix.portable.tensors import FLOATS, Array
 
-# By default an element may be off by this many sigmas, and the RMS of many errors may reach this many.
-ELEMENT_SIGMAS, RMS_SIGMAS = 10, 3
 # The squares of numbers in this range are ordinary float32 numbers.
 SQUARABLE = (1e-15, 1e15)
-
-
-class Factors(NamedTuple):
-    """The ``limits`` of tolerances.yaml."""
-
-    element: float = ELEMENT_SIGMAS
-    rms: float = RMS_SIGMAS
-    inconclusive: float = 0.25
 
 
 def rms_share(freedom: float, of_many: float = RMS_SIGMAS / ELEMENT_SIGMAS) -> float:

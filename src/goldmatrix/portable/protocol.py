@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Mapping, NamedTuple, Sequence, Union
 
 from goldmatrix.portable.arithmetic import Arithmetic
+from goldmatrix.portable.factors import Factors
 from goldmatrix.portable.fingerprint import Fingerprint
-from goldmatrix.portable.limits import Factors
 
 JOB_FILE = "job.json"
 ORDERS_FILE = "orders.json"

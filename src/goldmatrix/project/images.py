@@ -123,6 +123,7 @@ def _for_each(
             progress.working_on(f"[{number}/{len(stacks)}] {stack.cell.id}") as line,
             _noting_faults(stack.state),
         ):
+            line.begin("working on its image")
             stack.state.runtime = provisioner.runtime_for(stack.cell, stack.runtime, ENGINES)
             stack.state.name = provisioner.known_image_name(stack.cell, stack.state.runtime)
             log = _new_log(stack.cell)

@@ -30,7 +30,7 @@ def kind_sentence(comparison: Comparison, expected: str = "should be") -> str:
         ),
         "precision": f"reduced precision: {counted(bits, 'significand bit')} left{like}",
         "elements": f"a few wrong elements: {comparison.past:,} of {comparison.elements:,}{where}",
-        "scale": f"a scale: the values are {1 + difference.amount:.7g} times what they {expected}",
+        "scale": f"a scale: the values are {1 + difference.amount:.{7 if abs(difference.amount) > 1e-5 else 10}g} times what they {expected}",
         "offset": f"an offset: the values are off by {difference.amount:+.3g}",
         "nonfinite": f"NaN or infinity out of place: {counted(int(difference.amount), 'element')}{where}",
         "widespread": f"wrong throughout: the error is {difference.relative:.0%} of the output{where}",

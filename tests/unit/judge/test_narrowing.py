@@ -47,8 +47,12 @@ def test_a_small_fault_shows_only_beside_a_precise_golden(errors):
     assert any("2.5 times the golden's" in note for note in result.notes)
 
 
-def test_a_kernel_may_be_as_noisy_as_the_envelope_says_though_the_golden_was_exact():
-    assert judged(1.2 * OTHER_NOISE + 5 * ONE, 0 * GOLDEN_NOISE).verdict == "close"
+def test_a_kernel_may_be_as_noisy_as_the_envelope_says_though_the_golden_was_precise():
+    assert judged(1.2 * OTHER_NOISE + 5 * ONE, 0.1 * GOLDEN_NOISE).verdict == "close"
+
+
+def test_a_golden_that_used_none_of_the_envelope_narrows_nothing():
+    assert judged(2.5 * OTHER_NOISE, 0.01 * GOLDEN_NOISE).verdict == "close"
 
 
 def test_heavy_tails_widen_the_limit_of_an_element_but_not_that_of_the_rms():

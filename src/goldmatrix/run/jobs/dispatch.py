@@ -117,9 +117,7 @@ class Dispatch:
         with self._progress.working_on(self._scheduler.name) as line:
             while live := self._live():
                 states = Counter(attempt.job.state.lower() or "submitted" for attempt in live)
-                self._progress.show(
-                    self._scheduler.name, ", ".join(f"{count:,} {state}" for state, count in states.items())
-                )
+                line.begin(", ".join(f"{count:,} {state}" for state, count in states.items()), is_timed=False)
                 time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (time.monotonic() - start) / 20)))
                 try:
                     queue, answered = self._scheduler.jobs(), time.monotonic()
@@ -176,6 +174,7 @@ class Dispatch:
         cell, runner = part.assignment.cell, part.assignment.runner
         if cell.id not in self._staged:
             with self._progress.working_on(cell.id) as line:
+                line.begin("installing")
                 self._staged[cell.id] = stage(self._context, part.assignment, line.say)
         options = dataclasses.replace(
             self._staged[cell.id].options,

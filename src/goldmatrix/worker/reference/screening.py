@@ -11,7 +11,8 @@ from typing import Mapping
 import numpy as np
 
 from goldmatrix.portable.envelope import Spread
-from goldmatrix.portable.limits import Factors, absolute_errors, derived_limits, margin, rms_share
+from goldmatrix.portable.factors import Factors
+from goldmatrix.portable.limits import absolute_errors, derived_limits, margin, rms_share
 from goldmatrix.portable.tensors import FLOATS, Array, Tensor, Tensors
 
 # The judge computes the limits in another dtype, and must not come to another answer.
