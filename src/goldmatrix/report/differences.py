@@ -19,6 +19,7 @@ def kind_sentence(comparison: Comparison, expected: str = "should be") -> str:
     if difference is None or difference.kind == "structure":
         return ""
     bits, where = bits_left(difference.relative), _pattern(difference)
+    factor = format(1 + difference.amount, ".7g" if abs(difference.amount) > 1e-5 else ".10g")
     like = f", as {_FORMATS[bits]} would leave" if bits in _FORMATS else ""
     within = f"{comparison.margin:.0%} of the limit"
     if difference.kind == "rounding" and not difference.relative:
@@ -30,7 +31,7 @@ def kind_sentence(comparison: Comparison, expected: str = "should be") -> str:
         ),
         "precision": f"reduced precision: {counted(bits, 'significand bit')} left{like}",
         "elements": f"a few wrong elements: {comparison.past:,} of {comparison.elements:,}{where}",
-        "scale": f"a scale: the values are {1 + difference.amount:.{7 if abs(difference.amount) > 1e-5 else 10}g} times what they {expected}",
+        "scale": f"a scale: the values are {factor} times what they {expected}",
         "offset": f"an offset: the values are off by {difference.amount:+.3g}",
         "nonfinite": f"NaN or infinity out of place: {counted(int(difference.amount), 'element')}{where}",
         "widespread": f"wrong throughout: the error is {difference.relative:.0%} of the output{where}",
