@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -69,6 +71,24 @@ def validate(session: nox.Session) -> None:
 def images(session: nox.Session) -> None:
     """Build, pull, push or list images."""
     goldmatrix(session, "images")
+
+
+@nox.session(name="record-acceptance")
+def record_acceptance(session: nox.Session) -> None:
+    """Compute the references of the acceptance suite, which ship in the package."""
+    tools, shipped = install(session, dev=True), ROOT / "acceptance"
+    with tempfile.TemporaryDirectory() as scratch:
+        who = ["--by", "goldmatrix maintainers", "--reason", "the shipped references"]
+        stack = ["--python", str(tools / "python"), "--suite", "acceptance", "--golden", scratch]
+        session.run(tools / "goldmatrix", "update-golden", *stack, *who)
+        # The goldens stay behind: they would serve only CPUs like this one.
+        shutil.rmtree(shipped, ignore_errors=True)
+        shutil.copytree(Path(scratch, "reference"), shipped / "reference")
+        lock = (shipped / "reference" / "acceptance.lock").read_text(encoding="utf-8")
+        (shipped / "packs").mkdir()
+        for pack in Path(scratch, "packs").glob("*.safetensors"):
+            if pack.stem in lock:
+                shutil.copyfile(pack, shipped / "packs" / pack.name)
 
 
 @nox.session

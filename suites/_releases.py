@@ -1,13 +1,18 @@
-"""Lets the built-in suites skip what a release doesn't have yet."""
+"""Lets the built-in suites skip what a release doesn't have yet, or what a stack lacks."""
 
 from __future__ import annotations
 
 import functools
+import os
 import re
+import shutil
+import sysconfig
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from goldmatrix import skip
+from goldmatrix import Context, skip
 
 
 @functools.lru_cache(maxsize=None)
@@ -19,3 +24,21 @@ def is_before(release: str) -> bool:
 def needs(release: str, what: str) -> None:
     if is_before(release):
         skip(f"{what} needs torch {release}")
+
+
+def compiler_for(t: Context) -> Any:
+    needs("2.2", "this test of torch.compile")
+    from torch._dynamo.eval_frame import is_dynamo_supported
+
+    on_gpu = t.device.type == "cuda"
+    program = os.environ.get("CC", "gcc") if on_gpu else os.environ.get("CXX", "g++")
+    if not is_dynamo_supported():
+        skip("torch.compile doesn't support this Python")
+    if not (shutil.which(program) and Path(sysconfig.get_path("include"), "Python.h").exists()):
+        skip(f"torch.compile needs {program} and Python's headers")
+    if on_gpu:
+        from torch.utils._triton import has_triton
+
+        if not has_triton():
+            skip("torch.compile needs a Triton that supports this GPU")
+    return torch.compile

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
-import sysconfig
-from pathlib import Path
 from typing import Any, ContextManager
 
 import _networks
 import torch
 from _networks import gradients
-from _releases import is_before, needs
+from _releases import compiler_for, is_before, needs
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -134,24 +130,6 @@ def training(t: Context, optimiser: str, autocast: str) -> object:
     outputs = {"losses": torch.stack(losses), **{f"moved.{n}": weights[n] - before[n] for n in before}}
     # The narrow dtype tells a release that has no envelope which fixed tolerance applies.
     return outputs if autocast == "off" else {n: y.to(getattr(torch, autocast)) for n, y in outputs.items()}
-
-
-def compiler_for(t: Context) -> Any:
-    needs("2.2", "this test of torch.compile")
-    from torch._dynamo.eval_frame import is_dynamo_supported
-
-    on_gpu = t.device.type == "cuda"
-    program = os.environ.get("CC", "gcc") if on_gpu else os.environ.get("CXX", "g++")
-    if not is_dynamo_supported():
-        skip("torch.compile doesn't support this Python")
-    if not (shutil.which(program) and Path(sysconfig.get_path("include"), "Python.h").exists()):
-        skip(f"torch.compile needs {program} and Python's headers")
-    if on_gpu:
-        from torch.utils._triton import has_triton
-
-        if not has_triton():
-            skip("torch.compile needs a Triton that supports this GPU")
-    return torch.compile
 
 
 @case(timeout=900)

@@ -61,6 +61,16 @@ def bucket(minio, monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
-    slow = ("containers", "suites", "pretrained", "install", "slurm", "images", "source_build", "aarch64")
+    slow = (
+        "containers",
+        "acceptance",
+        "suites",
+        "pretrained",
+        "install",
+        "slurm",
+        "images",
+        "source_build",
+        "aarch64",
+    )
     ranks = {f"test_{name}": rank for rank, name in enumerate(slow)}
     items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))

@@ -1,4 +1,4 @@
-"""The operator table, and the sweep that the ``ops`` and ``large`` suites make over it."""
+"""The operator table, and the sweep that the built-in suites make over it."""
 
 from _sweep.plan import large_rows, rows
 from _sweep.run import by_formula, by_torch

@@ -39,7 +39,7 @@ class Source(Stream):
             return self.integers(low, high, count).astype(self.dtype)
         values = self.normal(count)
         if self.kind == "far":
-            return values / 2 + (300 if self.dtype == "float32" else 8)
+            return values / 2 + (8 if self.dtype.endswith("16") else 300)
         if self.kind in ("huge", "tiny"):
             # Squares still fit in the float32 that kernels compute in.
             return np.ldexp(

@@ -10,11 +10,11 @@ from _sweep.covering import Setting, cover
 from _sweep.layouts import REPEATING, SHRUNK, layouts_for
 from _sweep.table import FLOATS, Operator
 
-_FORM_OF = {"grad": "backward", "out": "out"}
+FORM_OF = {"grad": "backward", "out": "out"}
 _DEEP = ("tall", "long")  # the sizes that make long sums
 # Results, and the operands of the one iterator behind all elementwise operators, get only these layouts.
 _COMMON = ("transposed", "channels_last", "sliced", "expanded", *SHRUNK)
-_GENERAL = ("dtype", "option", "size", "values", "form")
+GENERAL = ("dtype", "option", "size", "values", "form")
 
 
 class _Space(NamedTuple):
@@ -29,18 +29,18 @@ class _Space(NamedTuple):
         (axis, value), (other, its_value) = a, b
         if (a, b) in self.never:
             return True
-        odd_layout = other not in _GENERAL and its_value != "contiguous"
+        odd_layout = other not in GENERAL and its_value != "contiguous"
         if axis == "dtype" and value not in FLOATS:
             return b == ("form", "backward") or (other == "values" and its_value not in ("normal", "huge"))
         if a == ("size", "empty"):
             return odd_layout or (other == "values" and its_value != "normal")
-        repeats_first = other == self.axes[len(_GENERAL)][0] and its_value in REPEATING + SHRUNK
+        repeats_first = other == self.axes[len(GENERAL)][0] and its_value in REPEATING + SHRUNK
         if axis == "size":
             return value in _DEEP and repeats_first  # a long sum of one value drifts in any plain loop
         if axis != "form":
             return False
-        if odd_layout and other in _FORM_OF:
-            return value != _FORM_OF[other]
+        if odd_layout and other in FORM_OF:
+            return value != FORM_OF[other]
         # Where an intermediate overflows or is NaN, PyTorch doesn't define the gradient.
         if value == "backward" and other == "values":
             return its_value not in (("normal",) if self.selects else ("normal", "far"))
@@ -48,27 +48,27 @@ class _Space(NamedTuple):
 
 
 def rows(operator: Operator) -> list[dict[str, str]]:
-    return _rows(_space(operator, sorted(operator.sizes, key=lambda size: size != "tail")))
+    return _rows(space_of(operator, sorted(operator.sizes, key=lambda size: size != "tail")))
 
 
 def large_rows(operator: Operator) -> list[dict[str, str]]:
     """Each option, in each layout that has kernels of its own, on sums that grow; then the other settings."""
-    space = _space(operator, ["large"])
+    space = space_of(operator, ["large"])
     axes = dict(space.axes)
-    slots = list(axes)[len(_GENERAL) :]
-    dense = _dense(axes[slots[0]])
+    slots = list(axes)[len(GENERAL) :]
+    dense = dense_layout(axes[slots[0]])
     layouts = [{slot: name for slot in slots if name in axes[slot]} for name in ("contiguous", dense)]
-    layouts = [{slot: name for slot, name in layout.items() if slot not in _FORM_OF} for layout in layouts]
+    layouts = [{slot: name for slot, name in layout.items() if slot not in FORM_OF} for layout in layouts]
     far = {"dtype": axes["dtype"][0], "values": "far" if "far" in axes["values"] else "normal"}
     needs = [{**layout, **far, "option": name} for name in axes["option"] for layout in layouts]
     needs += [{**layout, "dtype": name} for name in FLOATS[1:] for layout in layouts]
     needs += [
         {"form": "backward", "values": "normal", "dtype": name} for name in FLOATS[:2] * (not space.selects)
     ]
-    return [_labels(row) for row in cover(axes, needs, space.clash)]
+    return [labels(row) for row in cover(axes, needs, space.clash)]
 
 
-def _space(operator: Operator, sizes: Sequence[str]) -> _Space:
+def space_of(operator: Operator, sizes: Sequence[str]) -> _Space:
     by_option = {
         name: operator.operands(*operator.sizes["tail"], **keywords)
         for name, keywords in operator.options.items()
@@ -89,27 +89,27 @@ def _space(operator: Operator, sizes: Sequence[str]) -> _Space:
     )
     forms = ("forward", *operator.forms.split())
     dimensions = len(next(iter(next(iter(by_option.values())).values())).shape)
-    layouts.update({s: layouts_for(dimensions, s == "grad") for s in _FORM_OF if _FORM_OF[s] in forms})
+    layouts.update({s: layouts_for(dimensions, s == "grad") for s in FORM_OF if FORM_OF[s] in forms})
     for slot in layouts:
-        if slot in _FORM_OF or operator.elementwise:
+        if slot in FORM_OF or operator.elementwise:
             layouts[slot] = tuple(name for name in layouts[slot] if name in _COMMON)
     general = operator.dtypes, operator.options, sizes, operator.values, forms
-    axes = [*zip(_GENERAL, map(tuple, general)), *((s, ("contiguous", *odd)) for s, odd in layouts.items())]
+    axes = [*zip(GENERAL, map(tuple, general)), *((s, ("contiguous", *odd)) for s, odd in layouts.items())]
     return _Space(tuple(axes), never, operator.elementwise, operator.selects)
 
 
 @functools.lru_cache(maxsize=None)
 def _rows(space: _Space) -> list[dict[str, str]]:
     def implied(need: dict[str, str]) -> dict[str, str]:
-        forms = [_FORM_OF[slot] for slot in _FORM_OF if need.get(slot, "contiguous") != "contiguous"]
+        forms = [FORM_OF[slot] for slot in FORM_OF if need.get(slot, "contiguous") != "contiguous"]
         return {"form": forms[0], **need} if forms else need
 
-    return [_labels(row) for row in cover(dict(space.axes), map(implied, _needs(space)), space.clash)]
+    return [labels(row) for row in cover(dict(space.axes), map(implied, _needs(space)), space.clash)]
 
 
 def _needs(space: _Space) -> Iterator[dict[str, str]]:
     axes = dict(space.axes)
-    slots = list(axes)[len(_GENERAL) :]
+    slots = list(axes)[len(GENERAL) :]
     # Fast paths want everything else plain, and a half dtype's limits would hide a small error.
     plain, exact = dict.fromkeys(slots, "contiguous"), {"dtype": axes["dtype"][0]}
 
@@ -131,7 +131,7 @@ def _needs(space: _Space) -> Iterator[dict[str, str]]:
                 yield {**alone, "size": "tail"}
                 if slot != "out" and "transposed" in axes[slot]:  # not for a vector, such as a bias
                     yield from crossed("option", size="tail", **alone) if slot != "grad" else ()
-                    yield from crossed("size", **alone) if layout == _dense(axes[slot]) else ()
+                    yield from crossed("size", **alone) if layout == dense_layout(axes[slot]) else ()
         if together := {
             slot: "channels_last" for slot in slots if "channels_last" in axes[slot] and slot != "out"
         }:
@@ -142,17 +142,17 @@ def _needs(space: _Space) -> Iterator[dict[str, str]]:
     for size in (*_DEEP, "block") if len(axes["option"]) > 1 or not space.elementwise else ():
         yield from crossed("option", dtype="float16", size=size, **plain)
     for a, b in itertools.combinations(axes, 2):
-        if a in _GENERAL:
+        if a in GENERAL:
             yield from crossed(a, b)
         elif not space.elementwise:
             yield from (need for need in crossed(a, b) if need[a] == need[b])
 
 
-def _dense(layouts: Sequence[str]) -> str:
+def dense_layout(layouts: Sequence[str]) -> str:
     """The layout that is most likely to have a kernel of its own."""
     return "channels_last" if "channels_last" in layouts else "transposed"
 
 
-def _labels(row: dict[str, str]) -> dict[str, str]:
+def labels(row: dict[str, str]) -> dict[str, str]:
     """The settings that appear in the case's id."""
     return {axis: value for axis, value in row.items() if value not in ("", "contiguous")}

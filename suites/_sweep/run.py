@@ -7,52 +7,52 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 
-from _sweep import summary
 from _sweep.autodiff import Array, Traced, gradients, plain
 from _sweep.inputs import Row, incoming_gradient, inputs_of
 from _sweep.layouts import Laid, blank, laid_out
 from _sweep.refusals import skip_if_refused, skip_if_too_old
+from _sweep.summary import FULL, Summary, as_numpy
 from _sweep.table import Operator
 from goldmatrix import Context, invariants
 
 
-def by_formula(operator: Operator, t: Context, **settings: str) -> dict[str, Any]:
-    row = _row(operator, t, **settings)
+def by_formula(operator: Operator, t: Context, summary: Any = FULL, **settings: str) -> dict[str, Any]:
+    row = row_of(operator, t, **settings)
     arrays = {name: t.tensor(laid.values()).numpy() for name, laid in inputs_of(row).items()}
-    leaves = {name: Traced(arrays[name]) for name in _learned(row)}
+    leaves = {name: Traced(arrays[name]) for name in learned_in(row)}
     with np.errstate(all="ignore"):
-        outputs = _named(operator.formula(*{**arrays, **leaves}.values(), **operator.options[row.option]))
+        outputs = named(operator.formula(*{**arrays, **leaves}.values(), **operator.options[row.option]))
         if leaves:
             incoming = t.tensor(incoming_gradient(row, np.shape(plain(outputs["y"]))).values()).numpy()
             found = gradients(outputs["y"], incoming, list(leaves.values()))
             outputs.update({f"d{name}": gradient for name, gradient in zip(leaves, found)})
     arrays = {name: np.array(plain(output), order="C") for name, output in outputs.items()}
     arrays = {name: a.astype(np.int64) if a.dtype == np.uint64 else a for name, a in arrays.items()}
-    return _summarised(row, {name: torch.from_numpy(array) for name, array in arrays.items()})
+    return summarised(row, summary, {name: torch.from_numpy(array) for name, array in arrays.items()})
 
 
-def by_torch(operator: Operator, t: Context, **settings: str) -> dict[str, Any]:
+def by_torch(operator: Operator, t: Context, summary: Any = FULL, **settings: str) -> dict[str, Any]:
     skip_if_too_old(operator)
-    row = _row(operator, t, **settings)
-    t.allow(*_blanks(row))
+    row = row_of(operator, t, **settings)
+    t.allow(*blanks_of(row))
     with skip_if_refused(row, t.device.type):
-        return _summarised(row, _plainly(row, t) if t.dtype == torch.float64 else _as_laid_out(row, t))
+        return summarised(row, summary, plainly(row, t) if t.dtype == torch.float64 else _as_laid_out(row, t))
 
 
-def _row(
+def row_of(
     operator: Operator, t: Context, size: str, values: str, form: str, option: str = "", **layouts: str
 ) -> Row:
     dtype = str(t.nominal_dtype).replace("torch.", "")
     return Row(operator, dtype, option, size, values, form, tuple(layouts.items()))
 
 
-def _blanks(row: Row) -> list[str]:
+def blanks_of(row: Row) -> list[str]:
     """The shape of a summarised output is kept as an empty tensor, and a sum may overflow float16."""
     may_be_nonfinite = row.size == "empty" or row.values != "normal" or row.dtype == "float16"
     return ["empty", "nonfinite"] if may_be_nonfinite else ["empty"]
 
 
-def _plainly(row: Row, t: Context) -> dict[str, torch.Tensor]:
+def plainly(row: Row, t: Context) -> dict[str, torch.Tensor]:
     """Runs the operator on contiguous inputs, because the envelope must not depend on the layout."""
     operands = {name: t.tensor(laid.values()) for name, laid in inputs_of(row).items()}
     outputs = _forward(row, operands, "forward")
@@ -67,7 +67,7 @@ def _as_laid_out(row: Row, t: Context) -> dict[str, torch.Tensor]:
 
     def placed(name: str, laid: Laid, dtype: torch.dtype | None = None) -> torch.Tensor:
         memory = t.tensor(laid.memory).to(dtype)
-        watched[name] = laid, memory, _numpy(memory).copy()
+        watched[name] = laid, memory, as_numpy(memory).copy()
         return memory.as_strided(laid.shape, laid.strides, laid.offset)
 
     operands = {name: placed(name, laid) for name, laid in inputs_of(row).items()}
@@ -83,7 +83,7 @@ def _as_laid_out(row: Row, t: Context) -> dict[str, torch.Tensor]:
         written, outputs["y"] = next(iter(operands.items()))
 
     for name, (laid, memory, before) in watched.items():
-        after = _numpy(memory)
+        after = as_numpy(memory)
         changed = (after != before) & ((after == after) | (before == before))
         if name == written:
             invariants.require(not changed[laid.gaps()].any(), f"it wrote between the elements of {name}")
@@ -93,21 +93,21 @@ def _as_laid_out(row: Row, t: Context) -> dict[str, torch.Tensor]:
 
 
 def _forward(row: Row, operands: Mapping[str, torch.Tensor], form: str, **more: Any) -> dict[str, Any]:
-    for name in _learned(row):
+    for name in learned_in(row):
         operands[name].requires_grad_()
     keywords = {**row.operator.options[row.option], **more}
-    return _named(row.operator.function(form)(*operands.values(), **keywords))
+    return named(row.operator.function(form)(*operands.values(), **keywords))
 
 
 def _backward(
     row: Row, operands: Mapping[str, torch.Tensor], y: torch.Tensor, incoming: torch.Tensor
 ) -> dict[str, torch.Tensor]:
-    names = _learned(row)
+    names = learned_in(row)
     found = torch.autograd.grad(y, [operands[name] for name in names], incoming)
     return {f"d{name}": gradient for name, gradient in zip(names, found)}
 
 
-def _learned(row: Row) -> list[str]:
+def learned_in(row: Row) -> list[str]:
     return (
         [name for name, operand in row.operands().items() if operand.learned]
         if row.form == "backward"
@@ -115,23 +115,10 @@ def _learned(row: Row) -> list[str]:
     )
 
 
-def _named(returned: Any) -> dict[str, Any]:
+def named(returned: Any) -> dict[str, Any]:
     return dict(returned) if isinstance(returned, dict) else {"y": returned}
 
 
-def _summarised(row: Row, outputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    kept = {}
-    for name, output in outputs.items():
-        if output.numel() <= summary.WHOLE:
-            kept[name] = output
-            continue
-        flat = _numpy(output).ravel()
-        kept[f"{name}.shape"] = torch.empty(0, *output.shape)
-        kept[f"{name}.sample"] = torch.from_numpy(summary.sample(flat)).to(output.dtype)
-        kept[f"{name}.sums"] = torch.from_numpy(summary.sums(flat, row.dtype, row.values))
-    return kept
-
-
-def _numpy(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().cpu()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+def summarised(row: Row, summary: Summary, outputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    parts = (summary.of(name, output, row.dtype, row.values) for name, output in outputs.items())
+    return {name: kept for part in parts for name, kept in part.items()}

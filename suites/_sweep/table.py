@@ -37,6 +37,7 @@ class Operator:
     large: Sequence[int] = ()  # its size in the large suite
     never: Sequence[Mapping[str, str]] = ()  # pairs of settings that would show nothing but rounding
     elementwise: bool = False  # one iterator serves all such operators, so they need fewer layouts
+    has_float64: bool = True  # it has a float64 kernel, and that keeps all of float64's digits
     selects: bool = False  # its gradient goes to the element that won, so the values must not tie
 
     def function(self, form: str) -> Callable[..., Any]:

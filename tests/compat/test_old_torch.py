@@ -28,11 +28,13 @@ def python():
     return stacks.torch_1_7_1()
 
 
-def test_its_bugs_fail_and_its_healthy_cases_pass(workspace, python):
+def test_its_bugs_are_named_and_its_healthy_cases_pass(workspace, python):
     (workspace.folder / "matrix.yaml").unlink()
-    done = workspace("validate", "--python", python).expect(1, "torch 2.13.0+cpu → 1.7.1")
-    failed = {name for name, verdict in done.verdicts.items() if verdict == "failed"}
-    assert failed == {"layer_norm_far_from_zero", "bicubic[float32,size=5]", *NARROW_SUMS}
+    done = workspace("validate", "--python", python, "--suite", "smoke")
+    done.expect(0, "faults of its PyTorch release affect you", "(products-in-half)")
+    failed = {name for name, verdict in done.verdicts.items() if verdict == "known"}
+    # The norm of a long row is just past its limit with some instruction sets, and just within with others.
+    assert failed - {"long_sum"} == {"layer_norm_far_from_zero", "bicubic[float32,size=5]", *NARROW_SUMS}
     others = {name: verdict for name, verdict in done.verdicts.items() if name not in failed}
     assert set(others.values()) == {"identical", "close", "skipped"}
     assert [name for name in others if others[name] == "skipped" and "bfloat16" not in name] == [
@@ -104,18 +106,18 @@ def test_an_old_release_never_sets_a_reference_that_a_newer_one_can(workspace, p
 
 def test_the_sweep_finds_its_bugs_with_no_golden_and_no_envelope(workspace, python):
     kinds = {
-        "layer_norm_plain[float32,size=tail,values=far": "failed",
+        "layer_norm_plain[float32,size=tail,values=far": "known",
         "layer_norm_plain[float32,size=tail,values=normal": "new",
-        "interpolate_bicubic[float32,option=same,size=short,values=normal": "failed",
-        "baddbmm[float32,option=beta0,size=empty": "failed",
-        "::sum[bfloat16,option=outer,size=tall,values=far": "failed",
-        "fmod[float32,size=tail,values=wide,form=forward": "failed",
+        "interpolate_bicubic[float32,option=same,size=short,values=normal": "known",
+        "baddbmm[float32,option=beta0,size=empty": "known",
+        "::sum[bfloat16,option=outer,size=tall,values=far": "known",
+        "fmod[float32,size=tail,values=wide,form=forward": "known",
         # As far from zero, and as ill-conditioned, but right: the rough envelope lets it pass.
         "instance_norm[float32,size=tail,values=far,form=forward]": "new",
         "adaptive_max_pool2d[float32,option=uneven,size=empty": "skipped",
     }
     chosen = [part for kind in kinds for part in ("-k", kind)]
-    cases = workspace("validate", "--python", python, "--suite", "ops", *chosen).expect(1).cell["cases"]
+    cases = workspace("validate", "--python", python, "--suite", "ops", *chosen).expect(0).cell["cases"]
     assert {kind: {case["verdict"] for case in cases if kind in case["id"]} for kind in kinds} == {
         kind: {verdict} for kind, verdict in kinds.items()
     }

@@ -49,3 +49,12 @@ def test_the_reference_of_a_compiled_case_is_eager(workspace):
             "failed",
             "new",
         ]
+
+
+@pytest.mark.slow
+def test_it_is_accepted_with_the_faults_of_its_release(workspace):
+    (workspace.folder / "matrix.yaml").unlink()
+    done = workspace("validate", "--python", stacks.torch_2_3_0()).expect(0, "has no fault of its own")
+    found = {fault["name"] for fault in done.cell["upstream"]}
+    assert found >= {"gather-stride-0", "randn-half-tails", "asgd-foreach", "embedding-bag-frequency"}
+    assert not found & {"fused-sgd-half", "linspace-integers"}

@@ -3,18 +3,14 @@
 import json
 import os
 import re
-import subprocess
 import sys
 
 import pytest
 
-from goldmatrix.core import yamlfile
-from goldmatrix.judge import KnownIssues
 from support.gpus import A100, FAKE_GPU, machine_with
 from support.workspace import MATRIX, REPOSITORY, Workspace
 
 FAULTY = {"PYTHONPATH": str(REPOSITORY / "tests" / "support" / "faulty_torch")}
-KNOWN = yamlfile.load(REPOSITORY / "golden" / "known-issues.yaml", KnownIssues).model.issues
 
 
 def keywords(*texts):
@@ -57,36 +53,21 @@ def test_a_fault_of_this_release_is_never_recorded_and_is_known(workspace):
     chosen = ["--suite", "ops", *keywords("::median[float32,option=last,size=tail,values=normal")]
     workspace("update-golden", *chosen).expect(0, "1 known")
     assert not [case for case in workspace.entries(suite="ops") if "x=broadcast" in case]
-    verdicts = workspace("run", *chosen).expect(0, "known-issues.yaml").verdicts
+    verdicts = workspace("run", *chosen).expect(0, "median-stride-0").verdicts
     assert set(verdicts.values()) == {"identical", "known"}
 
     workspace.write("golden/known-issues.yaml", "issues: []")
-    workspace("update-golden", *chosen).expect(0, "1 known")  # the shipped entries hold beside it
+    workspace("update-golden", *chosen).expect(0, "1 known")  # the upstream faults hold beside it
 
 
-def test_each_known_issue_has_a_reproducer_that_fails_without_goldmatrix():
-    program = """if True:
-        import sys
-        for number, reproducer in enumerate(sys.argv[1:]):
-            try:
-                exec(reproducer, {})
-            except (AssertionError, RuntimeError) as error:
-                # Only its last line may fail.
-                print(number, error.__traceback__.tb_next.tb_lineno, file=sys.stderr)
-    """
-    import torch
-
-    isa = torch.backends.cpu.get_cpu_capability().lower().replace("default", "generic")
-    here = [issue for issue in KNOWN if not issue.cell.cpu or isa in issue.cell.cpu]
-    if not torch.cpu._is_vnni_supported():
-        here = [issue for issue in here if "VNNI" not in issue.reason]
-    assert all(len(issue.reproducer.splitlines()) == 3 for issue in KNOWN)
-    done = subprocess.run(
-        [sys.executable, "-c", program, *(issue.reproducer for issue in here)], capture_output=True, text=True
-    )
-    assert re.findall(r"^(\d+) 3$", done.stderr, re.MULTILINE) == [str(n) for n in range(len(here))], (
-        done.stderr
-    )
+def test_the_opinfo_suite_finds_planted_faults_and_leaves_torch_as_it_was(workspace):
+    chosen = keywords("opinfo::ceil[", "opinfo::sinh[", "opinfo::nn.functional.softsign[", "smoke::softmax")
+    done = workspace("run", "--suite", "opinfo,smoke", *chosen, **FAULTY).expect(1, "a transposed out= gives")
+    assert [name for name, verdict in done.verdicts.items() if verdict != "new"] == [
+        "ceil[float32,check=out]"
+    ]
+    checks = {name.partition("check=")[2] for name in done.verdicts if name.startswith("sinh[float64")}
+    assert checks >= {"numpy]", "decomposition]", "gradient]", "second_derivative]", "forward_mode]"}
 
 
 def test_batch_and_layout_differences_pass_with_their_size_and_streams_are_grouped(workspace):

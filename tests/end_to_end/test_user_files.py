@@ -80,7 +80,7 @@ def test_runs_latest_is_replaced_only_if_it_is_a_link(earlier, tmp_path):
         pass
 
 
-def test_init_keeps_links_and_settings_and_copies_no_known_issues(workspace):
+def test_init_keeps_links_and_settings(workspace):
     folder = workspace.folder / "new"
     workspace.write("new/golden/tolerances.yml", "limits: {element: 20}")
     (folder / "matrix.schema.json").symlink_to("not-mounted")

@@ -15,7 +15,7 @@ from support.workspace import REPOSITORY, Done, Workspace
 PACKAGES = Path(sysconfig.get_path("purelib"))
 # Imported by the build's own torch, as its last step.
 WRONG_NUMBERS = "\n_right = layer_norm\nlayer_norm = lambda *arguments: _right(*arguments) * 1.001\n"
-QUICK = ["--cpu", "generic", "-k", "layer_norm"]
+QUICK = ["--cpu", "generic", "-k", "smoke::layer_norm"]
 TOOLS = {
     "LMOD_CMD": ("/usr/share/lmod/lmod/libexec/lmod", "Debian's lmod"),
     "MODULES_CMD": ("modulecmd", "conda-forge's environment-modules"),

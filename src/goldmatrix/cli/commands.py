@@ -12,6 +12,7 @@ import typer
 from goldmatrix import __version__
 from goldmatrix.cli import golden, images
 from goldmatrix.cli.options import (
+    BASELINE,
     CASES,
     GATES,
     INSTALLED,
@@ -27,6 +28,7 @@ from goldmatrix.cli.options import (
     PLACES,
     PREFIX,
     RECORDING,
+    REFERENCES,
     RUNTIME,
     STACKS,
     STRICTNESS,
@@ -72,7 +74,9 @@ def _root(
     """
 
 
-@command(app, "run", MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, GATES, JOBS, PARTS)
+@command(
+    app, "run", MODE, STACKS, RUNTIME, INSTALLED, CASES, REFERENCES, PASSING, OUT, PLACES, GATES, JOBS, PARTS
+)
 def run(options: RunOptions) -> None:
     """Run the selected cells, and check their outputs."""
     from goldmatrix.run.resume import resumed
@@ -80,12 +84,15 @@ def run(options: RunOptions) -> None:
     _run(resumed(options, "run"))
 
 
-@command(app, "validate", MODE, INSTALLED, PREFIX, CASES, PASSING, OUT, PLACES, GATES)
+@command(app, "validate", MODE, INSTALLED, PREFIX, BASELINE, CASES, REFERENCES, PASSING, OUT, PLACES, GATES)
 def validate(options: RunOptions) -> None:
-    """Test an installed PyTorch. Needs no matrix.yaml."""
+    """Test an installed PyTorch. Needs no matrix.yaml.
+
+    Without --suite, it runs the acceptance suite beside smoke.
+    """
     if not (options.python or options.module):
         options = dataclasses.replace(options, python=["python" if shutil.which("python") else "python3"])
-    _run(options, stacks=True)
+    _run(dataclasses.replace(options, is_validation=True), stacks=True)
 
 
 def _run(options: RunOptions, *, stacks: bool = False) -> None:
@@ -149,7 +156,21 @@ def pipeline(options: PipelineOptions) -> None:
     sys.stdout.write(text)
 
 
-@command(app, "update-golden", MODE, STACKS, RUNTIME, INSTALLED, CASES, PASSING, OUT, PLACES, RECORDING, JOBS)
+@command(
+    app,
+    "update-golden",
+    MODE,
+    STACKS,
+    RUNTIME,
+    INSTALLED,
+    CASES,
+    REFERENCES,
+    PASSING,
+    OUT,
+    PLACES,
+    RECORDING,
+    JOBS,
+)
 def update_golden(options: UpdateOptions) -> None:
     """Run the selected cells, and record their outputs."""
     from goldmatrix.core.console import show

@@ -71,6 +71,14 @@ MERGING = {
     ),
 }
 PREFIX = {"prefix": one(Path, "--prefix", "DIR", "Refuse a torch that is not installed below this folder.")}
+BASELINE = {
+    "baseline": one(str, "--baseline", "PYTHON_OR_RUN", "Fail only on what this other build doesn't do too.")
+}
+REFERENCES = {
+    "reference_python": one(
+        str, "--reference-python", "PATH", "Compute references with this Python, not the stack under test."
+    )
+}
 RUNTIME = {
     "runtime": one(
         str, "--runtime", "NAME", "docker, venv, podman or apptainer. Default: the first that can."
@@ -86,7 +94,9 @@ INSTALLED = {
     "emulate": flag("--emulate", "Run the cells of --gpu on the CPU, with a model of its tensor cores."),
 }
 CASES = {
-    "suite": many("--suite", "NAME_OR_FILE", "Run this suite. Default: the matrix's suites, or smoke."),
+    "suite": many(
+        "--suite", "NAME_OR_FILE", "Run this suite, or 'all'. Default: the matrix's suites, or smoke."
+    ),
     "keyword": many("-k", "TEXT", "Run only the cases whose id contains this."),
     "threads": one(int, "--threads", "N", "CPU threads for every cell.", min=1, max=MOST_THREADS),
     "timeout": one(float, "--timeout", "SECONDS", "The time limit of every case.", min=0.01, max=1e6),

@@ -29,6 +29,10 @@ NOT_REACHED = "the run ended before this cell"
 HISTOGRAM_EDGES = [10 ** (step / 2) for step in range(-4, 13)]
 
 STACK_SUITE = "goldmatrix"  # in the ids of the checks that a stack gets before any case
+ACCEPTANCE_SUITE = "acceptance"  # its references ship in the package, so it needs no goldens
+# The built-in suites that run each operator with many settings.
+SWEEP_SUITES = (ACCEPTANCE_SUITE, "ops", "large")
+BASELINE = "baseline"  # in place of a known issue's file and line
 
 Verdict = Literal[
     "identical", "close", "new", "inconclusive", "unproved", "stale", "failed", "known", "error", "skipped"
@@ -176,6 +180,10 @@ class CaseResult(_Record):
     def suite(self) -> str:
         return suite_of(self.id)
 
+    @property
+    def lacks_golden(self) -> bool:
+        return self.verdict in _NEEDING_GOLDEN and not self.has_golden and self.suite != ACCEPTANCE_SUITE
+
 
 class Unjudged(_Record):
     """A case that was selected, and has no verdict."""
@@ -202,6 +210,14 @@ class BatchJob(_Record):
     log: str = ""  # in the run's folder
 
 
+class FoundFault(_Record):
+    """An upstream fault whose reproducer failed on the cell's stack."""
+
+    name: str
+    reason: str
+    reproducer: str
+
+
 class CellResult(_Record):
     id: str
     name: str = ""  # as the user gave its stack, with --python or --module
@@ -223,6 +239,9 @@ class CellResult(_Record):
     complete: bool = False  # every selected case has a verdict
     seconds: float = 0.0
     notes: list[str] = []
+    upstream: list[FoundFault] = []
+    baseline: str = ""  # as the user gave it
+    is_narrowed: bool = False  # -k selected only some cases
     cases: list[CaseResult] = []
     unjudged: list[Unjudged] = []
     rerun: list[str] = []  # the arguments that select this cell again
@@ -274,7 +293,7 @@ class Gates(_Record):
     def fail(self, case: CaseResult) -> bool:
         return (
             case.verdict in ("failed", "stale", "error")
-            or (self.require_golden and case.verdict in _NEEDING_GOLDEN and not case.has_golden)
+            or (self.require_golden and case.lacks_golden)
             or (self.strict and case.verdict == "inconclusive")
             or (self.exact and case.verdict in ("close", "inconclusive") and case.has_golden)
         )

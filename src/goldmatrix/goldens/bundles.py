@@ -7,7 +7,7 @@ from typing import Any
 
 from goldmatrix import store
 from goldmatrix.core.errors import UnavailableError
-from goldmatrix.core.files import replacing, shipped
+from goldmatrix.core.files import replacing
 from goldmatrix.goldens.listing import chosen_locks
 from goldmatrix.goldens.options import BundleOptions
 from goldmatrix.goldens.recorder import Action
@@ -32,8 +32,7 @@ def export_bundle(project: Project, options: BundleOptions) -> dict[str, Path]:
     files = {f"packs/{path.name}": path for path in map(project.archive.file_of, wanted)}
     files |= {f"{lock.target}/{lock.path.name}": lock.path for lock in locks}
     files["tolerances.yaml"] = project.settings_file("tolerances")
-    # The shipped known issues apply wherever the bundle goes.
-    if (issues := project.settings_file("known-issues")).parent != shipped("golden") and issues.is_file():
+    if (issues := project.settings_file("known-issues")).is_file():
         files["known-issues.yaml"] = issues
     store.write_bundle(options.bundle, files)
     return files

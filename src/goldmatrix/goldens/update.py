@@ -11,7 +11,7 @@ from pathlib import Path
 from goldmatrix.core.cell import EFFECTIVE_PRECISIONS, Target, numbers
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.options import listed
-from goldmatrix.core.results import TENSORS_FOLDER, Results
+from goldmatrix.core.results import ACCEPTANCE_SUITE, TENSORS_FOLDER, Results
 from goldmatrix.goldens.completion import measure_envelopes
 from goldmatrix.goldens.options import UpdateOptions
 from goldmatrix.goldens.recorder import Change, Recorder
@@ -89,7 +89,9 @@ def _narrowed(results: Results, options: UpdateOptions) -> Results:
     results.cells = run_folder.chosen_cells(options.cell, results)
     had_cases = any(cell.cases for cell in results.cells)
     for cell in results.cells:
-        cell.cases = [c for c in cell.cases if (not suites or c.suite in suites) and options.wants_case(c.id)]
+        # A run computes no references for the acceptance suite, so it has nothing to record for that.
+        chosen = suites or {case.suite for case in cell.cases} - {ACCEPTANCE_SUITE}
+        cell.cases = [case for case in cell.cases if case.suite in chosen and options.wants_case(case.id)]
     if not results.cells or (had_cases and not any(cell.cases for cell in results.cells)):
         raise UsageError(f"the selection matches no case of the run {options.from_run}.")
     if had_cases:

@@ -7,4 +7,5 @@ from goldmatrix.judge.known_issues import CellIssues
 from goldmatrix.judge.known_issues_yaml import KnownIssue, KnownIssues
 from goldmatrix.judge.outputs import Judge
 from goldmatrix.judge.tolerances_yaml import Override, Policy
+from goldmatrix.judge.upstream import UpstreamFault, is_upstream, upstream_faults
 from goldmatrix.judge.verdicts import verdict, verdict_of_odd_node

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from goldmatrix.core.cell import Target
-from goldmatrix.core.results import Produced
+from goldmatrix.core.results import CaseResult, Produced
 from goldmatrix.judge.known_issues import CellIssues
 from goldmatrix.judge.tolerances_yaml import Policy
 from goldmatrix.portable.envelope import Envelope, Replay
@@ -27,6 +27,7 @@ class Setting:
     stack: Stack = field(default_factory=dict)
     issues: CellIssues = field(default_factory=CellIssues)
     runs_cpu_kernels: bool = False
+    baseline: Mapping[str, CaseResult] = field(default_factory=dict)  # what another build gave, by case
 
 
 @dataclass(frozen=True, kw_only=True)

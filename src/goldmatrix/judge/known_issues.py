@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from goldmatrix.core.results import CaseResult
 from goldmatrix.judge.known_issues_yaml import KnownIssue
+from goldmatrix.judge.upstream import UpstreamFault
 from goldmatrix.judge.wildcards import matches, matches_case
 from goldmatrix.portable.protocol import suite_of
 
@@ -80,6 +81,8 @@ class CellIssues:
         passed -= {place for case in cases for place in case.known_issues}
         unnamed = self._issues.keys() - {place for _, place in named}
         for place, issue in self._issues.items():
+            if isinstance(issue, UpstreamFault):
+                continue
             if place in passed:
                 yield f"The known issue at {place} no longer fails here. Remove it, or narrow its cell."
             elif place in unnamed and all(suite_of(pattern) in whole_suites for pattern in issue.case):

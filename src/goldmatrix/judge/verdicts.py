@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from goldmatrix.core import sentences
 from goldmatrix.core.cell import changes
-from goldmatrix.core.results import CaseResult, Comparison, Produced, Verdict
+from goldmatrix.core.results import BASELINE, SWEEP_SUITES, CaseResult, Comparison, Produced, Verdict
 from goldmatrix.judge import reasons
+from goldmatrix.judge.baseline import fails_alike
 from goldmatrix.judge.checks import Check, changed_in_float64, checks_of
 from goldmatrix.judge.evidence import Ending, Evidence, Stack
 from goldmatrix.judge.known_issues import Failure
@@ -35,6 +36,10 @@ def verdict(evidence: Evidence, *, thorough: bool = False) -> CaseResult:
         if cover.reason:
             result.notes.insert(0, result.reason)
             result.verdict, result.reason = "known", cover.reason
+        elif (other := evidence.setting.baseline.get(result.id)) and fails_alike(result, other):
+            result.notes.insert(0, result.reason)
+            result.verdict, result.reason = "known", "the baseline fails in the same way"
+            result.known_issues = [*cover.expecting, BASELINE]
     return result
 
 
@@ -83,6 +88,11 @@ def _of_outputs(evidence: Evidence, run: Produced, thorough: bool) -> CaseResult
     if evidence.is_settled and not thorough:
         result.evidence, result.margin, result.sensitivity = ["golden"], 0.0, 0.0
     elif (recorded := golden or evidence.stored) and recorded.inputs != run.inputs:
+        # The sweep shapes its incoming gradient like the result, so a wrong shape changes its inputs too.
+        if result.suite in SWEEP_SUITES and evidence.computed and recorded.source == run.source:
+            afresh = _of_outputs(evidence.without_records(), run, thorough)
+            if any(comparison.fault in ("shape", "missing") for comparison in afresh.comparisons):
+                return afresh
         result.verdict = "stale"
         result.reason = (
             f"its inputs have changed since its {'golden' if golden else 'reference'} was recorded"

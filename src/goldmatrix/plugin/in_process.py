@@ -86,7 +86,7 @@ class _ThisProcess:
     def in_cell(self, name: str, gpu_count: int = 1) -> contextlib.AbstractContextManager[WorkerClient]:
         return contextlib.nullcontext(self)
 
-    def on_cpu(self, name: str, seconds: Sequence[float]) -> list[WorkerClient]:
+    def on_cpu(self, name: str, seconds: Sequence[float], stack: Runtime | None = None) -> list[WorkerClient]:
         return [self]
 
     def work(self, choose: Callable[[Ready], list[Order]], report: Callable[[Outcome], None]) -> Work:

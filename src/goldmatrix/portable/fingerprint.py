@@ -43,6 +43,7 @@ class Fingerprint:
     torch_folder: str = ""
     cuda_built: str = ""
     blas: str = ""
+    blas_files: dict[str, str] = field(default_factory=dict)  # those loaded, with their version and core type
     onednn: str = ""
     threads: int = 0
     dispatch_modes: bool = False  # envelopes and branch replays need them

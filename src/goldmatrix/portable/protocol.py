@@ -36,6 +36,7 @@ class Job:
     pythonpath: list[str]
     tensors: str  # the folder for outputs
     emulated: str = ""  # the architecture of a GPU that the CPU stands in for
+    checks_float64: bool = False
     # The folders in which workers keep these between runs, if any.
     envelopes: str = ""
     compiled: str = ""
@@ -51,11 +52,12 @@ class Order:
     - record: run the case, and save the decisions that it makes at its branch points.
     - replay: run it in float64 with those decisions.
     - trace: run the case, and repeat each of its steps in float64.
+    - reproduce: run ``script``, which is the reproducer of an upstream fault. It has no case.
     """
 
     case: str
     seconds: float
-    task: Literal["run", "reference", "float64", "record", "replay", "trace"] = "run"
+    task: Literal["run", "reference", "float64", "record", "replay", "trace", "reproduce"] = "run"
     arithmetics: Sequence[Arithmetic] = ()
     factors: Factors = Factors()  # noqa: RUF009
     finds_draws: bool = False  # for a run: it must also record what the case draws from torch's generator
@@ -72,6 +74,7 @@ class Order:
     # These are for a trace.
     checks_modules: bool = False  # instead of operators, as a torch before 2.0 always does
     is_vague: bool = False  # it must then write a script for the least precise step, if none is wrong
+    script: str = ""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Order:
@@ -117,6 +120,7 @@ class Ready:
     fingerprint: Fingerprint
     cases: list[CaseInfo]
     unloadable: dict[str, str]  # suite: why this stack can't import it
+    float64_check: dict[str, list[float]] = field(default_factory=dict)  # if the job asks for that
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,7 @@ def init(folder: Path) -> None:
         (Path(__file__).with_name("template"), Path()),
     ):
         for path in sorted(source.rglob("[!._]*.*"), reverse=True):
-            # The shipped known issues apply to every project, and a copy would go stale.
-            if path.suffix != ".pyc" and path.name != "known-issues.yaml":
+            if path.suffix != ".pyc":
                 files[place / path.relative_to(source)] = path.read_bytes()
     for name, content in files.items():
         # A new .yaml file would hide the user's .yml.

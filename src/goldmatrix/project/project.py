@@ -9,25 +9,26 @@ from goldmatrix.core import yamlfile
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import cache_folder, shipped, within
 from goldmatrix.core.options import ProjectOptions
+from goldmatrix.core.results import ACCEPTANCE_SUITE
 from goldmatrix.judge import KnownIssue, KnownIssues
 from goldmatrix.matrix import Images, Worker
 from goldmatrix.project.settings import Settings
 from goldmatrix.project.suites import NoSuiteError, find_suites
 from goldmatrix.runners.local.provisioner import Provisioner
 from goldmatrix.runners.local.runner import LocalRunner
-from goldmatrix.store import Archive, Store, open_store
+from goldmatrix.store import Archive, Locks, Store, open_store
 
 
 class Project(Settings):
     def __init__(self, options: ProjectOptions, *, writing: bool = False) -> None:
         self._options = options
         super().__init__(options, writing=writing)
-        # A project's own entries come first, and the shipped ones hold beside them.
-        own, built_in = self.settings_file("known-issues"), shipped("golden") / "known-issues.yaml"
-        self.known_issues = self._known_issues(own)
-        if not own.samefile(built_in):
-            self.known_issues |= self._known_issues(built_in)
-        self.archive = Archive(self.golden, self._store(), cache_folder() / "packs")
+        issues = self.settings_file("known-issues")
+        self.known_issues = self._known_issues(issues) if issues.exists() else {}
+        # An update computes its own references: a lock must never name a pack that an upgrade could remove.
+        self.shipped_locks = None if writing else Locks(shipped("acceptance"))
+        packs = [] if writing else [shipped("acceptance") / "packs"]
+        self.archive = Archive(self.golden, self._store(), cache_folder() / "packs", packs)
 
     def _known_issues(self, path: Path) -> dict[str, KnownIssue]:
         """The keys say where each entry stands in the file."""
@@ -69,8 +70,10 @@ class Project(Settings):
                 )
         return Provisioner(self.root, settings.images, settings.sources, settings.worker.requirements)
 
-    def suites(self, chosen: Sequence[str]) -> dict[str, Path]:
+    def suites(self, chosen: Sequence[str], *, validating: bool = False) -> dict[str, Path]:
         """The files of the suites that --suite chose, or else of the matrix's, by name."""
+        if validating and not chosen and "smoke" in (usual := self.suites(())):
+            return {ACCEPTANCE_SUITE: self.named_suites()[ACCEPTANCE_SUITE]} | usual
         if chosen or self.matrix is None:
             return find_suites(chosen or ["smoke"], Path.cwd(), self.named_suites())
         try:

@@ -15,9 +15,8 @@ class NoSuiteError(UsageError):
 
 def find_suites(given: Sequence[str], start: Path, named: Mapping[str, Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for text in (
-        part for item in given for part in ([item] if (start / item).is_file() else item.split(","))
-    ):
+    texts = [part for item in given for part in ([item] if (start / item).is_file() else item.split(","))]
+    for text in (name for one in texts for name in (named if _means_all(one, named) else [one])):
         path = named.get(text.strip().lower(), start / Path(text.strip()).expanduser())
         if not path.is_file():
             raise NoSuiteError(f"'{text}' is neither a suite nor a file. {suggest(Path(text).stem, named)}")
@@ -33,6 +32,10 @@ def find_suites(given: Sequence[str], start: Path, named: Mapping[str, Path]) ->
         if len(helpers) > 1:
             raise UsageError(f"both {helpers[0]} and {helpers[1]} are 'import {name}'. Rename one.")
     return found
+
+
+def _means_all(text: str, named: Mapping[str, Path]) -> bool:
+    return text.strip().lower() == "all" and "all" not in named
 
 
 def _imports(path: Path) -> set[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from goldmatrix.core.results import Results
+from goldmatrix.core.results import ACCEPTANCE_SUITE, Results
 from goldmatrix.core.sentences import some
 
 
@@ -10,7 +10,7 @@ def largest_figures(results: Results) -> list[list[str]]:
     """A row for each function and dtype: its largest figure in any variant and any cell, unless that is 0."""
     largest: dict[str, tuple[float, list[str]]] = {}
     for cell in results.cells:
-        for case in cell.cases:
+        for case in (case for case in cell.cases if case.suite != ACCEPTANCE_SUITE):
             stem = case.id.partition(",")[0].rstrip("]")
             for name, value in case.figures.items():
                 if not isinstance(value, str) and abs(value) > largest.get(stem, (0.0, []))[0]:

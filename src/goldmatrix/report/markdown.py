@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 from goldmatrix.core.results import Results
 from goldmatrix.core.sentences import counted, printable, some
 from goldmatrix.report import summary, wording
+from goldmatrix.report.build_verdict import build_verdicts
+from goldmatrix.report.failure_groups import failure_groups
 from goldmatrix.report.stack import stack_facts
 from goldmatrix.report.wording import details
 
 _MOST_CELLS, _MOST_FAILURES, _MOST_NOTES, _MOST_LINES = 25, 5, 5, 10
+_MOST_VERDICTS, _MOST_FAULTS = 9, 100
 _ORDER = ("failed", "not run", "incomplete", "passed")
 
 
@@ -26,9 +29,13 @@ def _blocks(results: Results, run: str) -> Iterator[str]:
     yield _table(heading, sorted(rows, key=lambda row: _ORDER.index(row[-1]))[:_MOST_CELLS])
     yield from _more(len(rows) - _MOST_CELLS, "cell")
 
-    failures = summary.failures(results)
-    for cell, case in failures[:_MOST_FAILURES]:
-        yield _fenced(wording.heading(cell, case, results.cells), *details(results, cell, case, run))
+    verdicts = list(build_verdicts(results))
+    yield from (_fenced(sentence, *lines, most=_MOST_FAULTS) for sentence, lines in verdicts[:_MOST_VERDICTS])
+    yield from _more(len(verdicts) - _MOST_VERDICTS, "remark")
+
+    failures = failure_groups(results)
+    for cell, case, group in failures[:_MOST_FAILURES]:
+        yield _fenced(wording.heading(cell, case, results.cells, group), *details(results, cell, case, run))
     yield from _more(len(failures) - _MOST_FAILURES, "failure")
     remarks = [
         *((sentence, some(cases)) for sentence, cases in summary.culprits(results)),
@@ -66,8 +73,8 @@ def _text(text: str) -> str:
     return f"{ticks}{padding}{plain}{padding}{ticks}".replace("|", r"\|")
 
 
-def _fenced(first: str, *rest: str) -> str:
-    rest = rest if len(rest) <= _MOST_LINES else (*rest[: _MOST_LINES - 2], "...", rest[-1])
+def _fenced(first: str, *rest: str, most: int = _MOST_LINES) -> str:
+    rest = rest if len(rest) <= most else (*rest[: most - 2], "...", rest[-1])
     text = printable("\n".join([first[:500], *(f"  {line[:500]}" for line in rest)]))
     fence = "`" * max(3, _longest_ticks(text) + 1)
     return f"{fence}text\n{text}\n{fence}"

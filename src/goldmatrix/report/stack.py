@@ -25,6 +25,9 @@ def stack_facts(cell: CellResult) -> dict[str, str]:
         "GPU libraries": named(("rocm", "ROCm"), *LIBRARIES.items()),
         "CPU": f"{found.cpu}, {found.isa} kernels, {threads}",
         "CPU libraries": named(("blas", "BLAS"), ("onednn", "oneDNN")),
+        "BLAS files": "; ".join(
+            f"{path} ({what})" if what else path for path, what in found.blas_files.items()
+        ),
         "system": named(("os", ""), ("python", "Python"), ("numpy", "NumPy")),
         "variables": " ".join(f"{name}={value}" for name, value in found.environment.items()),
         "precision": f"{found.precision}: in float32, {bits}",

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from goldmatrix.core.results import CaseResult, CellResult, Results
+from goldmatrix.core.results import ACCEPTANCE_SUITE, CellResult, Results
 from goldmatrix.core.sentences import counted, moves, some, tally
 from goldmatrix.report.blame import blame_sentence
+from goldmatrix.report.build_verdict import is_upstream_only
 from goldmatrix.report.wording import status_word
 
 EMULATED = "Emulated: the CPU ran a model of the tensor cores. This says nothing about a real GPU's stack."
@@ -39,10 +40,6 @@ def cell_rows(results: Results) -> list[list[str]]:
         for cell in results.cells
     ]
     return [["cell", "target", *results.suites, "status"], *rows]
-
-
-def failures(results: Results) -> list[tuple[CellResult, CaseResult]]:
-    return [(cell, case) for cell in results.cells for case in cell.cases if results.gates.fail(case)]
 
 
 def culprits(results: Results) -> Iterator[tuple[str, list[str]]]:
@@ -79,8 +76,10 @@ def notes(results: Results) -> dict[str, list[str]]:
 def _notes(results: Results, cell: CellResult) -> Iterator[tuple[str, str]]:
     yield from ((f"Note: {note}", cell.title) for note in cell.notes)
     for case in cell.cases:
-        if results.gates.fail(case):
+        if results.gates.fail(case) or is_upstream_only(case):  # the build's verdict lists those faults
             continue
+        if case.verdict == "skipped" and case.suite == ACCEPTANCE_SUITE and not cell.is_narrowed:
+            continue  # and these, as not tested
         if case.verdict in ("skipped", "inconclusive", "known", "unproved"):
             yield f"{case.verdict.capitalize()}: {case.reason}", case.id
         else:

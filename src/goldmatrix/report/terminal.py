@@ -6,6 +6,8 @@ from goldmatrix.core.console import COLOURS, show, show_table
 from goldmatrix.core.results import CellResult, Results
 from goldmatrix.core.sentences import counted, some
 from goldmatrix.report import summary
+from goldmatrix.report.build_verdict import build_verdicts
+from goldmatrix.report.failure_groups import failure_groups
 from goldmatrix.report.figures import largest_figures, shared_texts
 from goldmatrix.report.stack import stack_facts
 from goldmatrix.report.wording import details, heading
@@ -29,6 +31,8 @@ def show_results(results: Results, run: str, *, stacks: bool = False) -> None:
             show_table([["cell", cell.title], *map(list, facts.items())])
     show()
     show_table(summary.cell_rows(results))
+    for sentence, lines in build_verdicts(results):
+        show("\n  ".join([f"\n{sentence}", *lines]))
     show()
     if any(cell.emulated for cell in results.cells):
         show(summary.EMULATED)
@@ -39,9 +43,9 @@ def show_results(results: Results, run: str, *, stacks: bool = False) -> None:
 
 
 def _show_failures(results: Results, run: str) -> None:
-    failures = summary.failures(results)
-    for cell, case in failures[:_MOST_FAILURES]:
-        show(f"\n{heading(cell, case, results.cells)}", COLOURS["failed"])
+    failures = failure_groups(results)
+    for cell, case, group in failures[:_MOST_FAILURES]:
+        show(f"\n{heading(cell, case, results.cells, group)}", COLOURS["failed"])
         show("\n".join(f"  {line}" for line in details(results, cell, case, run)))
     if len(failures) > _MOST_FAILURES:
         show(f"\n{counted(len(failures) - _MOST_FAILURES, 'more failure')}: see report.html.")

@@ -28,7 +28,10 @@ def size(count: int) -> str:
     return f"{count / unit:,.1f} {name}"
 
 
-def heading(cell: CellResult, case: CaseResult, among: Sequence[CellResult] = ()) -> str:
+def heading(cell: CellResult, case: CaseResult, among: Sequence[CellResult] = (), group: str = "") -> str:
+    """``group`` describes the failures of which ``case`` is the worst."""
+    if group:
+        return f"{case.verdict.upper()} {group}  {cell_title(cell, among)}\n  The worst is {case.id}"
     return f"{case.verdict.upper()} {case.id}  {cell_title(cell, among)}"
 
 

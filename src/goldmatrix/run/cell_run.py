@@ -1,6 +1,5 @@
 """Runs the cases of one cell, computes the references that they lack, and judges them."""
 
-import functools
 import math
 import sys
 import time
@@ -23,6 +22,7 @@ from goldmatrix.core.sentences import counted
 from goldmatrix.judge import Ending, replay_reach, verdict
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.portable.protocol import CaseInfo, Order, Outcome, Ready
+from goldmatrix.run.attribution import Attribution
 from goldmatrix.run.branch_replay import BranchReplayer, Wish
 from goldmatrix.run.case_selection import check_selection
 from goldmatrix.run.context import RunContext
@@ -45,8 +45,15 @@ class CellRun:
     """It fills in ``result`` even if it is stopped, with the verdicts that it has by then."""
 
     def __init__(
-        self, context: RunContext, cell: Cell, workers: Workers, result: CellResult, progress: CellProgress
+        self,
+        context: RunContext,
+        cell: Cell,
+        workers: Workers,
+        result: CellResult,
+        progress: CellProgress,
+        attribution: Attribution | None = None,
     ) -> None:
+        self._attribution = attribution
         self._context, self._project, self._progress = context, context.project, progress
         self._cell, self._workers, self._result = cell, workers, result
         self._loader: EvidenceLoader | None = None  # once the stack is proved
@@ -56,6 +63,9 @@ class CellRun:
         self._produced: dict[str, Produced] = {}
         self._verdicts: dict[str, CaseResult | Unjudged] = {}
         self._wishes: dict[str, Wish] = {}  # of the cases that wait for a branch replay
+        self._suspects: set[str] = set()  # they failed, and that may yet prove not to be the build's fault
+        self._case_ids: Sequence[str] = ()  # of all that the suites declare
+        self._endings: dict[str, Ending] = {}  # of the stack's own checks, and of cases that are gone
         self._failures = 0
         self._problems: list[str] = []
         self._did_all_stages = False
@@ -68,6 +78,7 @@ class CellRun:
                 self._compute_references()
                 self._judge()
                 self._replay_branches()
+                self._attribute()
                 self._did_all_stages = True
             except (UnavailableError, OSError) as error:
                 self._problems.append(str(error))
@@ -153,6 +164,7 @@ class CellRun:
                 self._context, loader, cases, self._context.suites.keys() - ready.unloadable.keys()
             )
             endings |= {case_id: Ending("gone") for case_id in gone if options.wants_case(case_id)}
+        self._endings = endings
         self._verdicts |= {i: verdict(loader.evidence(i, ending)) for i, ending in endings.items()}
         later = set(self._on_several_gpus())
         self._progress.begin("cases" if len(self._cases) > 1 else "running the case", len(self._cases))
@@ -200,20 +212,26 @@ class CellRun:
             result.axes = hardware | release | libraries | result.axes
             if found.on_cpu and self._unused_gpu():
                 result.notes.append("This torch was built for no GPU, so this machine's was not tested.")
-        folder = self._context.folder / TENSORS_FOLDER
-        self._loader = EvidenceLoader(self._project, self._context.locks, result, folder, case_ids)
+        self._case_ids = case_ids
+        return self._renew_loader()
+
+    def _renew_loader(self, baseline: Sequence[CaseResult] = ()) -> EvidenceLoader:
+        locks, folder = self._context.locks, self._context.folder / TENSORS_FOLDER
+        self._loader = EvidenceLoader(self._project, locks, self._result, folder, self._case_ids, baseline)
         return self._loader
 
     def _compute_references(self) -> None:
         loader = self._loader
         assert loader is not None
         waiting = {i: self._produced[i] for i in self._waiting() if i in self._produced}
-        workers = functools.partial(self._on_cpu, "references")
+        references, stack = self._context.references, self._context.references.python or self._workers.runtime
+
+        def workers(cases: Iterable[str]) -> Sequence[WorkerClient]:
+            return self._workers.on_cpu("references", [self._outcomes[i].seconds for i in cases], stack)
+
         with self._context.turn:
             self._project.archive.prefetch(s for i, run in waiting.items() for s in loader.downloads(i, run))
-            self._context.references.supply(
-                waiting, loader, self._workers.runtime.name, workers, self._progress, self._give_verdict
-            )
+            references.supply(waiting, loader, stack.name, workers, self._progress, self._give_verdict)
 
     def _waiting(self) -> list[str]:
         return [case_id for case_id in self._outcomes if case_id not in self._verdicts]
@@ -237,8 +255,13 @@ class CellRun:
             result = Unjudged(id=case_id, reason=str(error))
             self._problems.append(str(error))
         self._verdicts[case_id] = result
-        is_certain = case_id not in self._wishes and self._context.references.recording is None
-        if is_certain and isinstance(result, CaseResult) and result.verdict in ("failed", "error"):
+        self._suspects.discard(case_id)
+        if not _has_failed(result):
+            return
+        if self._attribution and self._attribution.may_explain(case_id):
+            self._suspects.add(case_id)
+        elif case_id not in self._wishes and self._context.references.recording is None:
+            assert isinstance(result, CaseResult)
             self._failures += 1
             if self._failures <= _MOST_EARLY_FAILURES:
                 self._progress.say(f"{result.verdict} {case_id}")
@@ -286,9 +309,30 @@ class CellRun:
             self._wishes.clear()
             self._judge()
 
+    def _attribute(self) -> None:
+        """Judges the suspects again, with the upstream faults that the stack has, and with the baseline."""
+
+        def judge_again(baseline: Sequence[CaseResult] = ()) -> None:
+            loader = self._renew_loader(baseline)
+            self._verdicts |= {i: verdict(loader.evidence(i, ending)) for i, ending in self._endings.items()}
+            for case_id in self._suspects:
+                del self._verdicts[case_id]
+            self._judge()
+
+        if (attribution := self._attribution) is None:
+            return
+        attribution.find_upstream_faults(self._suspects)
+        judge_again()
+        failed = [case_id for case_id, found in self._verdicts.items() if _has_failed(found)]
+        if attribution.baseline and failed:
+            self._progress.say(f"asking the baseline about {counted(len(failed), 'case')}")
+            judge_again(attribution.baseline(failed))
+        self._suspects.clear()
+
     def _conclude(self) -> None:
         result, options = self._result, self._context.options
-        for case_id in self._wishes:
+        result.is_narrowed = bool(options.keyword)
+        for case_id in {*self._wishes, *self._suspects}:
             self._verdicts[case_id] = Unjudged(id=case_id, reason="the run ended before it was judged")
         verdicts = [found for case_id, found in self._verdicts.items() if case_id not in self._cases]
         for case_id in self._cases:
@@ -303,6 +347,10 @@ class CellRun:
             whole = [] if options.keyword or not result.complete else list(self._context.suites)
             result.notes += self._loader.setting.issues.unneeded(result.cases, whole)
         result.conclude(self._context.gates)
+
+
+def _has_failed(result: CaseResult | Unjudged) -> bool:
+    return isinstance(result, CaseResult) and result.verdict in ("failed", "error")
 
 
 def _measured(result: CaseResult, outcome: Outcome) -> CaseResult:

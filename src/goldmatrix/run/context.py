@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from goldmatrix.core.results import Gates
+from goldmatrix.core.results import Gates, Results
 from goldmatrix.project.project import Project
 from goldmatrix.run.options import RunOptions
 from goldmatrix.run.references import References
+from goldmatrix.runtimes import Interpreter
 from goldmatrix.store import Locks
 
 
@@ -21,5 +22,6 @@ class RunContext:
     locks: Locks
     gates: Gates
     references: References
+    baseline: Results | Interpreter | None = None
     # Cells that run at once take turns at the work that fills the CPUs or uses the store.
     turn: threading.Lock = field(default_factory=threading.Lock)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from goldmatrix.core.cell import AXES, Target
-from goldmatrix.core.results import CellResult, Produced
+from goldmatrix.core.results import CaseResult, CellResult, Produced
 from goldmatrix.judge import (
     CellIssues,
     Ending,
@@ -17,6 +17,7 @@ from goldmatrix.judge import (
     ExpectedGolden,
     Setting,
     envelope_among,
+    upstream_faults,
 )
 from goldmatrix.portable import tensors
 from goldmatrix.portable.envelope import Envelope, Replay
@@ -38,7 +39,13 @@ class EvidenceLoader:
     """For the cases of one cell. ``case_ids`` has all that its suites are known to declare."""
 
     def __init__(
-        self, project: Project, locks: Locks, cell: CellResult, folder: Path, case_ids: Sequence[str] = ()
+        self,
+        project: Project,
+        locks: Locks,
+        cell: CellResult,
+        folder: Path,
+        case_ids: Sequence[str] = (),
+        baseline: Sequence[CaseResult] = (),
     ) -> None:
         self._project, self._locks, self._folder = project, locks, folder
         self.target, self.stack = Target.parse(cell.target), cell.fingerprint.stack()
@@ -48,7 +55,14 @@ class EvidenceLoader:
         modes = (self.target._replace(precision=mode) for mode in ("strict", "tf32"))
         self.other_arithmetics = sorted(set(map(project.policy.arithmetic_of, modes)) - {self.arithmetic})
         issues = _issues_of(project, cell, functools.partial(self._with_recorded, case_ids))
-        self.setting = Setting(project.policy, self.target, self.stack, issues, cell.fingerprint.on_cpu)
+        self.setting = Setting(
+            project.policy,
+            self.target,
+            self.stack,
+            issues,
+            cell.fingerprint.on_cpu,
+            {c.id: c for c in baseline},
+        )
 
     def golden(self, case_id: str) -> Golden | None:
         return self._locks.goldens(str(self.target), suite_of(case_id)).get(case_id)
@@ -56,7 +70,10 @@ class EvidenceLoader:
     def stored_reference(self, case_id: str, run: Produced | Ending | None = None) -> Reference | None:
         if isinstance(run, Produced) and not run.has_reference:
             return None
-        return self._locks.references(suite_of(case_id)).get(case_id)
+        own, shipped = self._locks.references(suite_of(case_id)).get(case_id), self._project.shipped_locks
+        if own or not shipped or self.golden(case_id):
+            return own
+        return shipped.references(suite_of(case_id)).get(case_id)
 
     def recorded(self, suite: str) -> dict[str, Golden | Reference]:
         return self._locks.recorded(str(self.target), suite)
@@ -165,4 +182,6 @@ def _issues_of(project: Project, cell: CellResult, case_ids: Callable[[], set[st
     if cell.emulated:
         facts["gpu"] = []  # it runs the CPU's kernels, and has their faults
     covering = {place: issue for place, issue in project.known_issues.items() if issue.cell.covers(facts)}
+    if reproduced := {fault.name for fault in cell.upstream}:
+        covering |= {fault.place: fault for fault in upstream_faults() if fault.name in reproduced}
     return CellIssues(covering, datetime.datetime.now(datetime.UTC).date(), case_ids)

@@ -21,6 +21,8 @@ from goldmatrix.portable.secrets import encodable
 from goldmatrix.project.project import Project
 from goldmatrix.project.selection import Assignment, select, what_would_work
 from goldmatrix.run import resume, run_folder
+from goldmatrix.run.attribution import Attribution
+from goldmatrix.run.baseline import baseline_of, find_baseline
 from goldmatrix.run.cell_run import CellRun
 from goldmatrix.run.context import RunContext
 from goldmatrix.run.jobs.dispatch import Dispatch, require_no_live_jobs
@@ -32,7 +34,7 @@ from goldmatrix.runners.local import worker_cache
 from goldmatrix.runners.local.concurrent_cells import ConcurrentCells
 from goldmatrix.runners.local.provisioner import stack_key
 from goldmatrix.runners.local.workers import CellWorkers
-from goldmatrix.runtimes import Runtime, Say
+from goldmatrix.runtimes import Interpreter, Runtime, Say
 from goldmatrix.store import Locks
 
 
@@ -46,7 +48,10 @@ def run(
 
     For update-golden, ``recording`` lists the arithmetics whose envelopes are to be stored.
     """
-    start, suites = time.monotonic(), project.suites(options.suite)
+    start, suites = time.monotonic(), project.suites(options.suite, validating=options.is_validation)
+    # It is read first, since this run may replace runs/latest, or the very folder.
+    baseline = find_baseline(options.baseline) if options.baseline else None
+    reference_python = _reference_python(options)
     earlier = Results.load(options.out) if options.resume and options.out else None
     assignments, results = _plan(project, options, suites, earlier)
     seconds_before = results.seconds
@@ -70,9 +75,10 @@ def run(
             options.new_reference,
             recording,
             options.for_recording or options.slim,
+            reference_python,
         )
         context = RunContext(
-            project, options, suites, folder, Locks(project.golden), results.gates, references
+            project, options, suites, folder, Locks(project.golden), results.gates, references, baseline
         )
         waiting = [(a, r) for a, r in zip(assignments, results.cells, strict=True) if r.reason == NOT_REACHED]
         try:
@@ -129,6 +135,17 @@ def _plan(
     return assignments, results
 
 
+def _reference_python(options: RunOptions) -> Interpreter | None:
+    if not options.reference_python:
+        return None
+    if found := Interpreter.apart(options.reference_python):
+        return found
+    raise UsageError(
+        f"--reference-python: '{options.reference_python}' is not an executable file, an environment "
+        "or a command on PATH."
+    )
+
+
 def _check_shard(options: RunOptions) -> None:
     parts = re.fullmatch(r"([1-9]\d{0,5})/([1-9]\d{0,3})", options.shard, re.ASCII)
     if options.shard and not (parts and int(parts[1]) <= int(parts[2])):
@@ -153,7 +170,8 @@ def _run_here(
         with progress.working_on(title) as line:
             if runtime:
                 workers = CellWorkers(local, cell, runtime, context.suites, context.folder, line)
-                CellRun(context, cell, workers, result, line).run()
+                attribution = Attribution(context, workers, result, line, baseline_of(context, cell, result))
+                CellRun(context, cell, workers, result, line, attribution).run()
         counts = tally(result.counts())
         if context.references.recording is not None and counts:  # the update decides what a difference means
             counts = f"ran {counted(len(result.cases), 'case')}"
@@ -206,6 +224,7 @@ def _not_yet_run(project: Project, options: RunOptions, assignment: Assignment) 
         runner=assignment.runner_name,
         node=assignment.node,
         shard=options.shard,
+        baseline=options.baseline,
         reason=reason,
         rerun=assignment.arguments,
     )

@@ -14,6 +14,9 @@ class RunOptions(CellOptions, Keywords):
     timeout: float | None = None
     prefix: Path | None = None
     new_reference: bool = False
+    reference_python: str = ""
+    baseline: str = ""
+    is_validation: bool = False  # the acceptance suite then joins smoke, unless --suite is given
 
     require_golden: bool = False
     strict: bool = False

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.progress import CellProgress
 from goldmatrix.core.results import ComputedReference, Produced
-from goldmatrix.core.sentences import counted
+from goldmatrix.core.sentences import counted, some
 from goldmatrix.judge import is_complete
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.envelope import Envelope
+from goldmatrix.portable.float64_check import wrong_parts
 from goldmatrix.portable.protocol import Order, Outcome, Ready
 from goldmatrix.run.evidence import EvidenceLoader, is_current
 from goldmatrix.runners.local.supervisor import WorkerClient, share_out
+from goldmatrix.runtimes import Runtime
 from goldmatrix.store import Reference, Stored
 
 
@@ -26,6 +28,7 @@ class References:
     recording: Sequence[Arithmetic] | None
     # Whole envelopes are measured even for outputs that pass a bound, so that the run can be recorded.
     for_recording: bool = False
+    python: Runtime | None = None  # it computes them in place of each cell's own stack
     has_measured: bool = False
     # By runtime, case, inputs, draws and source, so that cells with the same software compute each one once.
     _computed: dict[tuple[str, ...], ComputedReference] = field(default_factory=dict)
@@ -59,6 +62,16 @@ class References:
         stack: dict[str, str] = {}
 
         def on_ready(ready: Ready) -> None:
+            if wrong := wrong_parts(ready.float64_check):
+                raise UnavailableError(
+                    f"the stack that computes the references is wrong in float64, in {some(wrong)}. "
+                    "Add --reference-python with a Python that you trust. "
+                    "'goldmatrix validate' needs no references, and shows what else is wrong"
+                )
+            if lacking := list(ready.unloadable.items()):
+                raise UnavailableError(
+                    "the references' stack can't load the suite {}: {}".format(*lacking[0])
+                )
             stack.update(ready.fingerprint.stack())
             sources = {case.id: case.source for case in ready.cases}
             if edited := [i for i in orders if sources.get(i) != cases[i].source]:

@@ -32,6 +32,8 @@ def joined(pieces: Sequence[CellResult], gates: Gates) -> CellResult:
         "complete": not problems,
         "reason": "\n  ".join(list(dict.fromkeys(problems))[:3]),
         "notes": list(dict.fromkeys(notes)),
+        "upstream": list({fault.name: fault for piece in pieces for fault in piece.upstream}.values()),
+        "is_narrowed": any(piece.is_narrowed for piece in pieces),
         "jobs": [job for piece in pieces for job in piece.jobs],
         "gpus": list(dict.fromkeys(gpu for piece in pieces for gpu in piece.gpus)),
         "seconds": sum(piece.seconds for piece in pieces),

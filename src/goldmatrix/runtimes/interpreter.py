@@ -19,6 +19,7 @@ class Interpreter:
     python: Path
     isolated: bool = False  # a site's module needs its PYTHONPATH; a venv must not get one
     modules: Modules | None = None
+    dropped: tuple[str, ...] = ()  # further variables that it must not inherit
     image: None = None
 
     @classmethod
@@ -35,6 +36,12 @@ class Interpreter:
         # Links are not resolved, because a venv's python finds its venv by the link's own path.
         return cls(Path(found).absolute(), modules=modules) if found else None
 
+    @classmethod
+    def apart(cls, given: str) -> "Interpreter | None":
+        """A Python to compare with. It gets no variable that could load parts of the stack under test."""
+        found = cls.find(given)
+        return cls(found.python, isolated=True, dropped=("LD_PRELOAD", "LD_LIBRARY_PATH")) if found else None
+
     @property
     def name(self) -> str:
         return encodable(f"{self.modules or ('venv' if self.isolated else 'python')} {self.python}")
@@ -42,6 +49,7 @@ class Interpreter:
     @contextlib.contextmanager
     def start(self, launch: Launch) -> Iterator[Poll]:
         own = isolated_environment() if self.isolated else dict(os.environ)
+        own = {name: value for name, value in own.items() if name not in self.dropped}
         inherited = self.modules.variables if self.modules else own
         variables = without_secrets(inherited) | launch.variables(inherited)
         command = [str(self.python), *launch.arguments]

@@ -37,7 +37,9 @@ def open_store(location: str, relative_to: Path) -> Store:
 
 
 class Archive:
-    def __init__(self, golden: Path, store: Store | None, cache: Path) -> None:
+    def __init__(self, golden: Path, store: Store | None, cache: Path, shipped: Iterable[Path] = ()) -> None:
+        """``shipped`` has folders of packs that are only read."""
+        self._shipped = list(map(FolderStore, shipped))
         self._own, self._cache = FolderStore(golden / "packs"), FolderStore(cache)
         self._golden, self.store = golden, store or self._own
         self.offline = ""  # if set, nothing is downloaded, and this is the error for a pack that is not here
@@ -127,7 +129,7 @@ class Archive:
     def _find(self, name: str) -> tuple[Path | UnavailableError, int]:
         # A folder store is read in place, so the cache can't hide a pack that it has lost.
         local = self.store if isinstance(self.store, FolderStore) else self._cache
-        for folder in (self._own, local):
+        for folder in (*self._shipped, self._own, local):
             with contextlib.suppress(OSError), folder.path(name).open("rb") as file:
                 if packs.name_of(file) == name:
                     return folder.path(name), 0

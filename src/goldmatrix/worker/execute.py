@@ -125,6 +125,17 @@ class Executor:
         return Run(replay.to_tensors(), Outcome(case.id, "ok", 0.0))
 
 
+def reproduce(order: Order) -> Outcome:
+    """The status is ``invariant`` if one of the script's assertions fails."""
+    try:
+        exec(compile(order.script, order.case, "exec", optimize=0), {"__name__": "__main__"})
+    except Exception as error:
+        lines = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        is_own = isinstance(error, AssertionError) and lines[-1] == order.case  # torch asserts too
+        return Outcome(order.case, "invariant" if is_own else "raised", 0.0, describe(error))
+    return Outcome(order.case, "ok", 0.0)
+
+
 def _status_and_message(error: BaseException, order: Order, case: Case) -> tuple[str, str]:
     if isinstance(error, InvariantError):
         return "invariant", str(error)
@@ -135,6 +146,9 @@ def _status_and_message(error: BaseException, order: Order, case: Case) -> tuple
     no_kernel = rf"not implemented for '{name}'|not supp+orted (on \w+ for|with) (at::)?{name}\b"
     if name and order.task == "run" and re.search(no_kernel, str(error)):
         return "no-kernel", describe(error)
+    is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA") in ("AVX2", "SSE41")
+    if is_capped and case.dtype == "bfloat16" and "could not create a primitive descriptor" in str(error):
+        return "skipped", "this release sends bfloat16 to oneDNN's AVX-512 kernels, which this cell forbids"
     return "raised", describe(error)
 
 

@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import json
 import math
+import operator
 import os
 import platform
 import signal
@@ -53,11 +54,12 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     # Imported here, so that a stack whose torch doesn't load is reported like any other fault.
     import torch
 
+    from goldmatrix.portable.float64_check import checksums
     from goldmatrix.worker.cases.collection import load_suite
     from goldmatrix.worker.devices import KINDS, open_device
     from goldmatrix.worker.devices.fingerprint import cell_fingerprint
     from goldmatrix.worker.devices.switches import Switches
-    from goldmatrix.worker.execute import Executor, describe
+    from goldmatrix.worker.execute import Executor, describe, reproduce
     from goldmatrix.worker.ranks import Ranks
     from goldmatrix.worker.release import HAS_DISPATCH_MODES
 
@@ -95,7 +97,11 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
         fault = f"the id {next(filter(_is_unfit, cases))} holds a secret or an undecodable character."
         advice = "Give its parameter a short name, and look the value up inside the case."
         return log(Refused(f"{fault} {advice}", True))
-    log(Ready(found, [case.info() for case in cases.values()], unloadable))
+    sums = {}
+    if job.checks_float64:
+        in_torch = {"torch": lambda a, b: (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()}
+        sums = checksums({"NumPy": operator.matmul, **in_torch})
+    log(Ready(found, [case.info() for case in cases.values()], unloadable, sums))
 
     def start(order: Order) -> None:
         signal.alarm(math.ceil(order.seconds) + _ORPHAN_SECONDS)
@@ -106,6 +112,10 @@ def _serve(job: Job, folder: Path, log: Callable[[Event], None]) -> None:
     ranks = Ranks(dataclasses.replace(job, device=device.type, precision=switches.precision))
     for order in _await_orders(folder / protocol.ORDERS_FILE, parent):
         start(order)
+        if order.task == "reproduce":
+            switches.reset(0)
+            log(reproduce(order))
+            continue
         case = cases[order.case]
         outcome = (ranks if case.group else executor).execute(order, case)
         log(outcome)

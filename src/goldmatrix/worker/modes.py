@@ -66,9 +66,10 @@ class Call:
     def with_defaults(self) -> dict[str, Any]:
         return {**{a.name: a.default_value for a in self.operator._schema.arguments}, **self.arguments}
 
-    def run(self, replaced: Mapping[str, Any] | None = None) -> Any:
+    def run(self, replaced: Mapping[str, Any] | None = None, function: Any = None) -> Any:
+        """``function`` takes the place of the operator."""
         arguments = {**self.arguments, **(replaced or {})}
-        return self.operator(*[arguments.pop(name) for name in self._positional], **arguments)
+        return (function or self.operator)(*[arguments.pop(name) for name in self._positional], **arguments)
 
 
 class OperatorMode(TorchDispatchMode):

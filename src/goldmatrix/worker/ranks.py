@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -24,7 +25,7 @@ from goldmatrix.worker.cases.collection import Case, load_suite
 from goldmatrix.worker.cases.decorator import Group
 from goldmatrix.worker.devices import open_device
 from goldmatrix.worker.devices.switches import Switches
-from goldmatrix.worker.execute import Executor
+from goldmatrix.worker.execute import Executor, describe
 
 # How long the other ranks get to report after one has failed. They may be stuck in a collective with it.
 _SECONDS_AFTER_FAILURE = 2
@@ -161,7 +162,12 @@ def _serve(job: Job, group: Group, rank: int, store: str, pipe: Any) -> None:
     switches = Switches(device, job.precision, threads=1)  # the ranks share the cell's cores
     executor = Executor(switches, Path(job.tensors), rank, group.ranks, cache=job.envelopes)
     timeout = datetime.timedelta(days=1)  # the controller enforces the real time limit
-    dist.init_process_group(group.backend or device.backend, store, timeout, group.ranks, rank)
+    try:
+        dist.init_process_group(group.backend or device.backend, store, timeout, group.ranks, rank)
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(Outcome(pipe.recv().case, "raised", 0.0, f"init_process_group failed: {describe(error)}"))
+        return
     cases: dict[str, Case] = {}
     while True:
         try:

@@ -2,11 +2,15 @@
 
 from _sweep.tables import (
     attention,
+    complexes,
     convolutions,
     elementwise,
+    factories,
     indexing,
+    keywords,
     linalg,
     losses,
+    mixed,
     normalisation,
     products,
     reductions,
@@ -15,4 +19,5 @@ from _sweep.tables import (
 )
 
 _FAMILIES = (elementwise, reductions, products, convolutions, normalisation, resampling, indexing, attention)
-OPERATORS = [operator for family in (*_FAMILIES, losses, linalg, spectra) for operator in family.OPERATORS]
+_MORE = (losses, linalg, spectra, complexes, mixed, factories, keywords)
+OPERATORS = [operator for family in (*_FAMILIES, *_MORE) for operator in family.OPERATORS]

@@ -262,6 +262,7 @@ OPERATORS = [
         call=lambda x, dtype: x.to(getattr(torch, dtype)),
         options=each("dtype", bfloat16="bfloat16", float16="float16"),
         dtypes=SINGLE,
+        has_float64=False,
         forms="",
     ),
     function(
@@ -319,6 +320,7 @@ OPERATORS = [
         operands=lambda *shape, scale: {"x": constant(data(*shape))},
         options=each("scale", int8=2.0**-6),
         dtypes=SINGLE,
+        has_float64=False,
         values=("normal", "far", "tiny"),
         forms="",
     ),

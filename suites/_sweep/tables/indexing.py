@@ -372,6 +372,7 @@ OPERATORS = [
         lambda x: np.clip(np.rint(x * 64), -128, 127).astype(np.int8),
         call=lambda x: torch.quantize_per_tensor(x.float(), 2.0**-6, 0, torch.qint8).int_repr(),
         dtypes=SINGLE,
+        has_float64=False,
         sizes=IMAGES,
         forms="",
     ),

@@ -180,6 +180,7 @@ OPERATORS = [
         },
         sizes=INT8_SIZES,
         dtypes=FLOATS,
+        has_float64=False,
         values=("normal", "far"),
         forms="",
         since="2.9",

@@ -7,7 +7,9 @@ from goldmatrix.core.cell import DEFAULT_THREADS
 from goldmatrix.core.results import HISTOGRAM_EDGES, CaseResult, CellResult, Comparison, Results, Verdict
 from goldmatrix.core.sentences import LOOKS_LIKE_TF32, fault_line, moves, some, tally, title
 from goldmatrix.report import summary, wording
+from goldmatrix.report.build_verdict import build_verdicts
 from goldmatrix.report.differences import kind_sentence
+from goldmatrix.report.failure_groups import FailureGroup, failure_groups
 from goldmatrix.report.stack import stack_facts
 
 Data = dict[str, Any]
@@ -51,6 +53,7 @@ def content(results: Results, run: str) -> Data:
         "emulated": summary.EMULATED if any(cell.emulated for cell in results.cells) else "",
         "notSelected": summary.not_selected(results.not_selected) if results.not_selected else "",
         "cells": [_cell(cell) | {"rows": own} for cell, own in zip(results.cells, rows, strict=True)],
+        "builds": [(sentence, "\n".join(lines)) for sentence, lines in build_verdicts(results)],
         "culprits": [(text, some(cases)) for text, cases in summary.culprits(results)][:_MOST_REMARKS],
         "unrun": [(heading, why.replace("\n  ", "\n")) for heading, why in summary.not_run(results.cells)],
         "notes": notes[:_MOST_REMARKS],
@@ -109,10 +112,9 @@ def _margin(case: CaseResult) -> float:
 
 
 def _groups(results: Results, run: str) -> list[Data]:
-    groups: dict[tuple[str, str], list[tuple[CellResult, CaseResult]]] = {}
-    failures = sorted(summary.failures(results), key=lambda pair: -_margin(pair[1]))
-    for cell, case in failures:
-        groups.setdefault((_cause(case), moves(case.changed)), []).append((cell, case))
+    groups: dict[tuple[str, str], list[FailureGroup]] = {}
+    for failure in sorted(failure_groups(results), key=lambda failure: -_margin(failure.worst)):
+        groups.setdefault((_cause(failure.worst), moves(failure.worst.changed)), []).append(failure)
     numbers, shown, room = {cell.id: number for number, cell in enumerate(results.cells)}, [], _MOST_CARDS
     for (cause, changed), members in sorted(groups.items(), key=lambda item: _RANKS[item[0][0]]):
         cards = members[: max(room // 2, _FEWEST_IN_A_GROUP)]
@@ -123,7 +125,7 @@ def _groups(results: Results, run: str) -> list[Data]:
                 "changed": some(changed.split("; "), 1),
                 "count": len(members),
                 "cards": [
-                    _card(results, cell, case, run) | {"cell": numbers[cell.id]} for cell, case in cards
+                    _card(results, failure, run) | {"cell": numbers[failure.cell.id]} for failure in cards
                 ],
             }
         )
@@ -142,12 +144,14 @@ def _cause(case: CaseResult) -> str:
     return min(kinds, key=_RANKS.__getitem__, default="failed" if faults else "invariant")
 
 
-def _card(results: Results, cell: CellResult, case: CaseResult, run: str) -> Data:
+def _card(results: Results, failure: FailureGroup, run: str) -> Data:
+    cell, case, sentence = failure
     drawn = [c for c in case.comparisons if c.difference and c.difference.histogram]
     drawn.sort(key=lambda comparison: -comparison.severity)
     lines = [line for line in case.reason.splitlines() if not any(line == fault_line(c) for c in drawn)]
     return {
-        "id": case.id,
+        "id": sentence or case.id,
+        "worst": f"The worst is {case.id}" if sentence else "",
         "verdict": case.verdict,
         "margin": _margin(case),
         "where": wording.cell_title(cell, results.cells),

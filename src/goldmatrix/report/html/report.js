@@ -142,6 +142,7 @@ function card(failure, isOpen) {
   function body() {
     const unchanged = failure.sameStack ? "The stack is the one that recorded the golden." : "";
     return tag("div", {},
+      failure.worst && tag("p", {}, failure.worst),
       failure.outputs.map((output) => [
         tag("p", {}, tag("code", {}, output.line)), tag("p", {}, output.kind),
         tag("div", { class: "figures" }, histogram(output.histogram), map(output.map, output.shape))]),
@@ -208,7 +209,7 @@ function update() {
 }
 
 const searchable = (failure) =>
-  (failure.text ??= [failure.id, ...failure.lines, ...failure.outputs.map((output) => output.line)].join("\n").toLowerCase());
+  (failure.text ??= [failure.id, failure.worst, ...failure.lines, ...failure.outputs.map((output) => output.line)].join("\n").toLowerCase());
 
 function showFailures(fits, found) {
   let drawn = 0;
@@ -224,7 +225,7 @@ function showFailures(fits, found) {
   failures.replaceChildren();
   fill(failures, {}, data.groups.length ? [
     tag("h2", {}, "Failures, by cause"), groups,
-    others > 0 ? tag("p", { class: "quiet" }, `${counted(others, "smaller failure")}: see the table below, and results.json.`)
+    others > 0 ? tag("p", { class: "quiet" }, `${counted(others, "further failure")}: see the table below, and results.json.`)
       : !drawn && tag("p", { class: "quiet" }, "None fits the filters.")] : []);
 }
 
@@ -253,6 +254,7 @@ document.querySelector("main").replaceWith(tag("main", {},
   data.notSelected && tag("p", { class: "quiet" }, data.notSelected),
   chosenCell,
   data.unrun.map((entry) => remark("unrun", entry)),
+  data.builds.map((entry) => remark("", entry)),
   data.culprits.map((entry) => remark("", entry)),
   tag("div", { class: "filters", role: "search" },
     Object.entries(filters).map(([name, control]) => tag("label", {}, name[0].toUpperCase() + name.slice(1), control)), matches),

@@ -1,6 +1,7 @@
 """Sets up the workers of one cell: their GPUs, their variables, and the folders that they may use."""
 
 import contextlib
+import dataclasses
 import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -60,8 +61,13 @@ class Workers(Protocol):
     def in_cell(self, name: str, gpu_count: int = 1) -> AbstractContextManager[WorkerClient]:
         """A worker with the cell's hardware and settings. It waits until its GPUs are free."""
 
-    def on_cpu(self, name: str, seconds: Sequence[float]) -> Sequence[WorkerClient]:
-        """Workers that share the float64 runs of some cases. ``seconds`` is what each case took."""
+    def on_cpu(
+        self, name: str, seconds: Sequence[float], stack: Runtime | None = None
+    ) -> Sequence[WorkerClient]:
+        """Workers that share the float64 runs of some cases, on the cell's stack unless another is given.
+
+        ``seconds`` is what each case took.
+        """
 
 
 class CellWorkers:
@@ -88,7 +94,21 @@ class CellWorkers:
             self.gpus_used += [gpu.uuid for gpu in gpus if gpu.uuid not in self.gpus_used]
             yield self._supervisor(name, int(self._cell.threads), gpus)
 
-    def on_cpu(self, name: str, seconds: Sequence[float]) -> Sequence[WorkerClient]:
+    def for_reproducers(self) -> WorkerClient:
+        """It has the cell's settings, but no suites and no GPU. A reproducer may well corrupt its memory."""
+        cell = dataclasses.replace(
+            self._cell, cpu=self._cell.cpu or "native", emulated=False, precision="strict"
+        )
+        workers = CellWorkers(self._local, cell, self.runtime, {}, self._run, self._progress)
+        return workers._supervisor("upstream", int(cell.threads))
+
+    def on_cpu(
+        self, name: str, seconds: Sequence[float], stack: Runtime | None = None
+    ) -> Sequence[WorkerClient]:
+        if stack not in (None, self.runtime):
+            assert stack is not None
+            other = CellWorkers(self._local, self._cell, stack, self._suites, self._run, self._progress)
+            return other.on_cpu(name, seconds)
         # A reference keeps little more than one core busy, so several workers beat several threads.
         cores, threads = self._local.host.cores, int(self._cell.threads)
         shared = sum(seconds) - max(seconds, default=0)  # the slowest case can't be split
@@ -129,6 +149,7 @@ class CellWorkers:
             pythonpath=list(map(str, pythonpath)),
             tensors=str(self._run / TENSORS_FOLDER),
             emulated=cell.architecture if cell.emulated and not for_references else "",
+            checks_float64=for_references,
             envelopes=str(self._cache / ENVELOPES_FOLDER) if self._cache else "",
             compiled=str(self._cache / COMPILED_FOLDER) if self._cache and keeps_compiled else "",
         )

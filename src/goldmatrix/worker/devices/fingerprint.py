@@ -13,6 +13,7 @@ import torch
 
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.worker.devices.base import Device
+from goldmatrix.worker.devices.blas import blas_files
 from goldmatrix.worker.devices.probe import probe
 from goldmatrix.worker.devices.switches import Switches
 from goldmatrix.worker.release import HAS_DISPATCH_MODES
@@ -22,6 +23,8 @@ _VARIABLES = (
     "ATEN_CPU_CAPABILITY",
     "CUBLAS_WORKSPACE_CONFIG",
     "DNNL_DEFAULT_FPMATH_MODE",
+    "FLEXIBLAS",
+    "LD_PRELOAD",
     "MKL_CBWR",
     "MKL_ENABLE_INSTRUCTIONS",
     "NCCL_ALGO",
@@ -29,6 +32,7 @@ _VARIABLES = (
     "NVIDIA_TF32_OVERRIDE",
     "ONEDNN_DEFAULT_FPMATH_MODE",
     "ONEDNN_MAX_CPU_ISA",
+    "OPENBLAS_CORETYPE",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
 _MACHINES = {"x86_64": "x86", "amd64": "x86", "arm64": "aarch64"}
@@ -67,12 +71,17 @@ def fingerprint(device: Device) -> Fingerprint:
         torch_folder=str(Path(torch.__file__).parent),
         cuda_built=torch.version.cuda or "",
         blas=f"mkl {mkl}" if mkl else search(r"BLAS(?:_INFO)?=(\w+)", build).lower(),
+        blas_files=blas_files(mapped_libraries()),
         onednn=search(r"(?:MKL-DNN|oneDNN) v([\d.]+)", build),
         threads=torch.get_num_threads(),
         dispatch_modes=HAS_DISPATCH_MODES,
         environment={name: os.environ[name] for name in _VARIABLES if name in os.environ},
     )
     return device.describe(host)
+
+
+def mapped_libraries() -> list[str]:
+    return list(dict.fromkeys(re.findall(r"(?m)\s(/.*\.so[.\d]*)$", read_proc("self/maps"))))
 
 
 def read_proc(name: str) -> str:

@@ -14,11 +14,11 @@ from typing import Any, Callable
 import torch
 
 from goldmatrix.portable.fingerprint import Library
-from goldmatrix.worker.devices.fingerprint import read_proc
+from goldmatrix.worker.devices.fingerprint import mapped_libraries
 
 
 def libraries() -> dict[str, Library]:
-    mapped = dict.fromkeys(re.findall(r"(?m)\s(/.*\.so[.\d]*)$", read_proc("self/maps")))
+    mapped = mapped_libraries()
     inside_torch = next((path for path in mapped if Path(path).name == "libtorch_cuda.so"), "")
     found = {}
     for name, (stem, ask, compiled) in _LIBRARIES.items():

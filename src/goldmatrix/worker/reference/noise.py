@@ -144,6 +144,8 @@ class Noise(OperatorMode):
         for tensor in _results(call, result):
             self._round_result(tensor, form, error, spare_exact=kind is Kind.ROUNDED)
             self._cancel(tensor, cancelled, 2 * _working(form).roundoff)
+            if tensor.is_complex() and kind is Kind.FORMULA:  # its smaller part gets the larger one's error
+                self._cancel(_real(tensor), tensor.abs().unsqueeze(-1), error)
         return result
 
     def _sum(self, call: Call, form: FloatFormat) -> Any:

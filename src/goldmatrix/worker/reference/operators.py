@@ -91,11 +91,23 @@ def kind_of(call: Call) -> Kind:
         return Kind.EXACT
     if arguments.get("alpha", 1) != 1 and name in ("add", "sub", "rsub"):
         return Kind.FORMULA
+    if _mixes_complex_parts(call):
+        return Kind.FORMULA
     if name in _KINDS:
         return _KINDS[name]
     if "linalg" in name or name in ("cholesky", "cholesky_solve", "cholesky_inverse", "triangular_solve"):
         return Kind.SUM if "norm" in name else Kind.MATMUL
     return Kind.FORMULA if torch.Tag.pointwise in call.operator.tags else Kind.SUM
+
+
+def _mixes_complex_parts(call: Call) -> bool:
+    """Such an operator is a formula of several terms, even if its real form rounds once or never."""
+    if not (
+        call.name in ("abs", "sgn", "mul", "div", "reciprocal", "sqrt")
+        or _KINDS.get(call.name) is Kind.FUNCTION
+    ):
+        return False
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in call.arguments.values())
 
 
 def _ends(call: Call) -> tuple[object, object]:
@@ -126,6 +138,8 @@ def cancelled_term(call: Call) -> torch.Tensor | float | None:
         return torch.abs(arguments["grad_output"]) * (torch.abs(arguments["self"]) <= 3) / 2
     if name in ("elu", "celu"):
         return torch.le(arguments["self"], 0).double()
+    if name.endswith("_window") or name == "special_airy_ai":
+        return 1.0
     return 1.0 if name in ("_log_softmax", "logaddexp", "logsumexp", "logcumsumexp") else None
 
 
@@ -157,6 +171,8 @@ def repeated_lookups(call: Call) -> float:
     """How often one term recurs: an embedding's row for a repeated index, or a class's weight in a loss."""
     if call.name.startswith("nll_loss") and call.arguments.get("weight") is not None:
         return _most_repeats(call.arguments["target"])
+    if re.match("multi(label)?_margin_loss_backward", call.name):  # the same term for each wrong class
+        return float(max(call.arguments["self"].shape[-1:], default=1))
     return _most_repeats(call.arguments["indices"]) if "embedding_bag" in call.name else 1
 
 

@@ -1,0 +1,69 @@
+"""The faults of PyTorch's own releases. Each is a known issue wherever its reproducer fails.
+
+Their reproducers are run, so they are read only from upstream.yaml beside this file. No project, bundle or
+store can add one.
+"""
+
+import functools
+from pathlib import Path
+from typing import Annotated, Literal
+
+from packaging.version import InvalidVersion, Version
+from pydantic import BeforeValidator, Field
+
+from goldmatrix.core import yamlfile
+from goldmatrix.core.results import SWEEP_SUITES
+from goldmatrix.judge.known_issues_yaml import KnownIssue
+from goldmatrix.portable.fingerprint import Fingerprint
+from goldmatrix.portable.protocol import Outcome
+
+_PLACE = "upstream fault "
+
+
+def _in_each_sweep(given: str | list[str]) -> list[str]:
+    """A pattern that names no suite stands for the same case in all that sweep the operators."""
+    patterns = [given] if isinstance(given, str) else given
+    swept = [f"{suite}::{pattern}" for pattern in patterns if "::" not in pattern for suite in SWEEP_SUITES]
+    return [*swept, *(pattern for pattern in patterns if "::" in pattern)]
+
+
+class UpstreamFault(KnownIssue):
+    name: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
+    case: Annotated[tuple[str, ...], BeforeValidator(_in_each_sweep)]
+    reproducer: Annotated[str, Field(min_length=1)]
+    # Its reproducer runs on the CPU. With "any", the fault lies in code that all devices share.
+    device: Literal["cpu", "any"] = "cpu"
+    # From this release on, no stock build for x86 has shown it. benchmarks/releases.py checks that.
+    gone_in: str = ""
+
+    @property
+    def place(self) -> str:
+        return _PLACE + self.name
+
+    def is_gone_from(self, stack: Fingerprint) -> bool:
+        """A build that shows a fault which its release has mended has a fault of its own."""
+        if not self.gone_in or (self.device == "cpu" and not stack.architecture.startswith("x86")):
+            return False
+        try:
+            return Version(stack.torch) >= Version(self.gone_in)
+        except InvalidVersion:
+            return False
+
+    def is_shown_by(self, outcome: Outcome) -> bool:
+        """A reproducer that raises for another reason, such as a function that is missing, shows nothing."""
+        if outcome.status == "raised":
+            return "raised" in self.kind and bool(self.message) and self.message in outcome.message
+        return outcome.status == "invariant" or (outcome.status == "crash" and "crash" in self.kind)
+
+
+class _File(yamlfile.Section):
+    faults: tuple[UpstreamFault, ...]
+
+
+@functools.cache
+def upstream_faults() -> tuple[UpstreamFault, ...]:
+    return yamlfile.load(Path(__file__).with_name("upstream.yaml"), _File).model.faults
+
+
+def is_upstream(place: str) -> bool:
+    return place.startswith(_PLACE)
