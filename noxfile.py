@@ -75,12 +75,14 @@ def images(session: nox.Session) -> None:
 
 @nox.session(name="record-acceptance")
 def record_acceptance(session: nox.Session) -> None:
-    """Compute the references of the acceptance suite, which ship in the package."""
+    """Compute the references of the acceptance suite, which ship in the package. -k adds only some."""
     tools, shipped = install(session, dev=True), ROOT / "acceptance"
     with tempfile.TemporaryDirectory() as scratch:
         who = ["--by", "goldmatrix maintainers", "--reason", "the shipped references"]
         stack = ["--python", str(tools / "python"), "--suite", "acceptance", "--golden", scratch]
-        session.run(tools / "goldmatrix", "update-golden", *stack, *who)
+        if session.posargs:
+            shutil.copytree(shipped, scratch, dirs_exist_ok=True)
+        session.run(tools / "goldmatrix", "update-golden", *stack, *who, *session.posargs)
         # The goldens stay behind: they would serve only CPUs like this one.
         shutil.rmtree(shipped, ignore_errors=True)
         shutil.copytree(Path(scratch, "reference"), shipped / "reference")

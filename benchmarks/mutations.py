@@ -98,17 +98,27 @@ def kernels():
 def broken(kernel, fault):
     is_inside = False
 
-    def wrap(right):
+    def wrap(overload):
+        right, schema = torch.library.get_kernel(overload, "CPU"), overload._schema
+
         def wrong(keys, *args, **kwargs):
             nonlocal is_inside
+            # A number that stands for a tensor arrives as a number, but must be passed on as a tensor.
+            args = [
+                torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
+                if str(a.type) == "Tensor" and isinstance(x, int | float)
+                else x
+                for x, a in zip(args, schema.arguments, strict=False)
+            ]
             if is_inside:
                 return right.call_boxed(keys, *args, **kwargs)
             is_inside = True
             try:
                 result = right.call_boxed(keys, *args, **kwargs)
                 if max((x.numel() for x in tensors_in([args, result])), default=0) > fault.above:
-                    for y in tensors_in(result):
-                        if y.dtype == fault.dtype and 0 not in y.stride():
+                    # Only the first result is spoiled. Some others are flags, which the next kernel checks.
+                    for y in [y for y in tensors_in(result) if y.dtype == fault.dtype and y.numel()][:1]:
+                        if 0 not in y.stride():
                             y.data.mul_(torch.tensor(fault.factor, dtype=torch.float64))
                 return result
             finally:
@@ -118,7 +128,7 @@ def broken(kernel, fault):
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         for overload in overloads(kernel):
-            library.impl(overload, wrap(torch.library.get_kernel(overload, "CPU")), "CPU", with_keyset=True)
+            library.impl(overload, wrap(overload), "CPU", with_keyset=True)
         yield
 
 

@@ -4,7 +4,8 @@
 
 Give the builds in the order of their releases. A run that is in FOLDER already is used as it is. The
 reproducers also run with AVX2 and without oneDNN, as on an older CPU. The exit code is 1 if an entry's
-``gone_in`` is not the first release that is rid of its fault.
+``gone_in`` is earlier than the first release that is rid of its fault. A fault that depends on the build's
+options has none.
 """
 
 import json
@@ -20,6 +21,8 @@ from goldmatrix.judge import upstream_faults
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "findings.md"
 MARK = "<!-- benchmarks/releases.py writes all that follows. -->"
+# Those of torch.compile show only in a run of its suite, which FOLDER may have as NAME-more.
+QUICK = [fault for fault in upstream_faults() if not fault.compiles]
 # It forks, since a reproducer may crash.
 ON_AN_OLDER_CPU = """
 import json, os, sys, torch
@@ -47,7 +50,7 @@ def validated(folder, python):
 
 
 def shown_on_an_older_cpu(python):
-    scripts = {f.name: (f.reproducer, f.message if "raised" in f.kind else "") for f in upstream_faults()}
+    scripts = {f.name: (f.reproducer, f.message if "raised" in f.kind else "") for f in QUICK}
     done = subprocess.run(
         [python, "-W", "ignore", "-c", ON_AN_OLDER_CPU],
         input=json.dumps(scripts),
@@ -68,6 +71,12 @@ def main(folder, builds):
     for name, cell in cells.items():
         is_noted = {f.name for f in upstream_faults() if any(f.reason in note for note in cell.notes)}
         shown[name] = {f.name for f in cell.upstream} | is_noted | shown_on_an_older_cpu(builds[name])
+    more = {n: Results.load(folder / f"{n}-more").cells[0] for n in builds if (folder / f"{n}-more").exists()}
+
+    def mark(fault, name):
+        if not fault.compiles:
+            return "×" if fault.name in shown[name] else ""
+        return "?" if name not in more else "×" if fault.name in {f.name for f in more[name].upstream} else ""
 
     def row(name, cell):
         counts = cell.counts()
@@ -77,7 +86,7 @@ def main(folder, builds):
     heading = ["build", "verdict", "`known`", "failed", "`skipped`", "upstream faults"]
     verdicts = table(heading, [row(name, cell) for name, cell in cells.items()])
     marks = [
-        [re.sub(r"([*_|])", r"\\\1", f.reason), *("×" if f.name in shown[name] else "" for name in builds)]
+        [re.sub(r"([*_|])", r"\\\1", f.reason), *(mark(f, name) for name in builds)]
         for f in upstream_faults()
     ]
     text = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
@@ -85,12 +94,12 @@ def main(folder, builds):
 
     releases = {name: numbers(cell.fingerprint.torch)[:3] for name, cell in cells.items()}
     is_wrong = False
-    for fault in upstream_faults():
+    for fault in QUICK:
         last = max((releases[name] for name in builds if fault.name in shown[name]), default=None)
         later = [release for release in releases.values() if last and release > last]
         if (gone_in := ".".join(map(str, min(later, default=())))) != fault.gone_in:
-            print(f"{fault.name}: gone_in should be '{gone_in}'")
-            is_wrong = True
+            print(f"{fault.name}: these builds are rid of it from '{gone_in}' on, not from '{fault.gone_in}'")
+            is_wrong |= bool(fault.gone_in) and numbers(fault.gone_in) <= (last or ())
     return int(is_wrong)
 
 

@@ -34,12 +34,15 @@ NUMPY_TESTS = [
     ("TestBinaryUfuncs", "test_reference_numerics"),
 ]
 
-# The signs of these factors are arbitrary. The NumPy functions of std and var divide by another count.
+DERIVATIVES = ("gradient", "second_derivative", "forward_mode")
+# The checks that don't apply to some operators, by the start of their names.
 LEFT_OUT = {
-    **dict.fromkeys(
-        ["svd", "linalg.svd", "linalg.eig", "linalg.eigh"], ("float64", "layouts", "out", "numpy")
-    ),
-    **dict.fromkeys(["std", "var"], ("numpy",)),
+    ("svd", "linalg.svd", "linalg.eig"): ("float64", "layouts", "out", "numpy"),  # their signs are arbitrary
+    ("std", "var"): ("numpy",),  # their NumPy functions divide by another count
+    ("as_strided", "nn.functional.max_unpool"): DERIVATIVES,  # their samples write one element twice
+    ("masked.logaddexp",): DERIVATIVES[1:],  # its mask is an infinity
+    # Their saved statistics carry no derivative.
+    ("native_batch_norm", "_native_batch_norm", "_batch_norm"): ("forward_mode",),
 }
 
 if OPERATORS:
@@ -86,8 +89,11 @@ else:
 def rows(operator: Any) -> list[dict[str, str]]:
     """A case has a real dtype, so a complex one is named among its settings."""
     found = []
+    left_out = [
+        name for starts, names in LEFT_OUT.items() if operator.name.startswith(starts) for name in names
+    ]
     for name, check in CHECKS.items():
-        applies = getattr(operator, check.needs) and name not in LEFT_OUT.get(operator.name, ())
+        applies = getattr(operator, check.needs) and name not in left_out
         for dtype in check.dtypes if applies else ():
             real = {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
             if getattr(torch, dtype) in {

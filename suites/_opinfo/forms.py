@@ -115,4 +115,8 @@ def float64(operator: Any, sample: Any, dtype: torch.dtype) -> None:
         wanted = widened(0)
         is_steady = not any(difference(widened(nudge), wanted, dtype) for nudge in (2e-5, -2e-5))
         if is_steady:
+            # Only now, since a result that overflows in float32 is rightly infinite.
+            wanted = [
+                y.to(own.dtype) if is_inexact(y) else y for y, own in zip(leaves(wanted), leaves(found))
+            ]
             require_same(found, wanted, dtype, "against float64, it", sample)

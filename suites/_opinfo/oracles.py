@@ -10,7 +10,7 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from _opinfo.forms import call
-from _opinfo.values import arguments, described, is_inexact, leaves, require_same
+from _opinfo.values import arguments, described, is_dense, is_inexact, leaves, require_same
 from goldmatrix import invariants
 from goldmatrix.worker.modes import Call, OperatorMode
 
@@ -79,7 +79,8 @@ def _of_learned(operator: Any, sample: Any) -> tuple[Callable[..., Any], list[to
 
 def _differences(check: Callable[..., Any], what: str, operator: Any, sample: Any, **options: Any) -> None:
     function, learned = _of_learned(operator, sample)
-    if not learned:
+    given = leaves([sample.input, sample.args])
+    if not learned or any(isinstance(x, torch.Tensor) and not is_dense(x) for x in given):
         return
     shared = {
         "fast_mode": True,

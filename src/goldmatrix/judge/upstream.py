@@ -35,6 +35,7 @@ class UpstreamFault(KnownIssue):
     device: Literal["cpu", "any"] = "cpu"
     # From this release on, no stock build for x86 has shown it. benchmarks/releases.py checks that.
     gone_in: str = ""
+    compiles: bool = False  # its reproducer takes seconds, so it is only tried for a case that failed
 
     @property
     def place(self) -> str:

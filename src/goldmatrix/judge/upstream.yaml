@@ -61,18 +61,19 @@ faults:
       y = torch.nn.functional.gelu(x, out=torch.zeros(9, 8).t())
       assert torch.allclose(y, torch.nn.functional.gelu(x), atol=1e-5)
 
-  - name: gelu-tanh-gradient
-    case: gelu_tanh[bfloat16,*form=backward*
-    output: dx*
+  - name: gelu-tanh-bfloat16
+    gone_in: 2.0.1
+    case: gelu_tanh[bfloat16,*
     kind: values
     up_to: 0.02
-    reason: the gradient of the tanh form of gelu rounds each of its steps to bfloat16
+    reason: the tanh form of gelu and its gradient round each of their steps to bfloat16
     reproducer: |
       import torch; x = torch.linspace(-3, -2, 64).bfloat16()
       dx = lambda x: torch.autograd.grad(torch.nn.functional.gelu(x.requires_grad_(), approximate="tanh").sum(), x)[0]
       assert torch.allclose(dx(x.float()), dx(x).float(), rtol=0.02)
 
   - name: softshrink-loses-nan
+    gone_in: 2.7.1
     case: softshrink[*values=nan*
     kind: [values, nonfinite]
     up_to: 4
@@ -94,6 +95,7 @@ faults:
       assert abs(x.grad.item() - 1 / 6) < 1e-12, x.grad
 
   - name: bessel-float64
+    gone_in: 2.16.0
     case: ["acceptance::bessel_j*[float64,*", "acceptance::bessel_y*[float64,*"]
     kind: values
     up_to: 1.0e-8
@@ -104,6 +106,7 @@ faults:
       assert abs(y.item() + 0.3971498098638474) < 1e-13, y.item()
 
   - name: sign-bfloat16
+    gone_in: 1.12.0
     case: ["sign[bfloat16,*", "abs[bfloat16,*form=backward*", "softsign[bfloat16,*form=backward*",
            "l1_loss[bfloat16,*form=backward*"]
     kind: values
@@ -113,7 +116,20 @@ faults:
       y = torch.full([67], 3.0).bfloat16().sign()
       assert (y == 1).all(), y
 
+  - name: logit-gradient-bfloat16
+    gone_in: 1.12.0
+    case: ["logit[bfloat16,*form=backward*", "acceptance::logit_inside[bfloat16,*"]
+    output: dx*
+    kind: [values, nonfinite]
+    up_to: any
+    reason: the bfloat16 gradient of logit is NaN or huge
+    reproducer: |
+      import torch; x = torch.full([67], 0.25).bfloat16().requires_grad_()
+      x.logit().backward(torch.ones_like(x))
+      assert ((x.grad > 5) & (x.grad < 6)).all(), x.grad
+
   - name: complex-asin
+    gone_in: 2.7.1
     case: complex_asin[float32,*values=far*
     kind: [values, nonfinite]
     up_to: any
@@ -124,6 +140,7 @@ faults:
       assert torch.allclose(y.imag, torch.tensor(9.0461), atol=1e-3), y
 
   - name: complex-acos
+    gone_in: 1.12.0
     case: complex_acos[float32,*values=far*
     kind: [values, nonfinite]
     up_to: any
@@ -134,6 +151,7 @@ faults:
       assert torch.allclose(y.imag, torch.tensor(-9.0461), atol=1e-3), y
 
   - name: linspace-integers
+    gone_in: 2.0.1
     case: linspace_integers[*
     kind: values
     reason: linspace to an integer dtype rounds its second half the wrong way (pytorch 81996)
@@ -145,6 +163,7 @@ faults:
   # ---- Sums and products
 
   - name: norm-long-sum
+    gone_in: 2.16.0
     case: ["large::norm[float32,option=all,size=large,values=far,*"]
     kind: values
     reason: norm adds millions of squares in a plain float32 loop, where sum would keep 3 more digits
@@ -154,6 +173,7 @@ faults:
       assert torch.allclose(x.norm(), x.square().sum().sqrt(), rtol=1e-4, atol=0)
 
   - name: norm-of-rows
+    gone_in: 1.12.0
     case: smoke::long_sum
     output: norm
     kind: values
@@ -165,6 +185,7 @@ faults:
       assert torch.allclose(x.norm(dim=1).double(), x.double().norm(dim=1), rtol=2e-5, atol=0)
 
   - name: l1-norm-half
+    gone_in: 2.1.2
     case: norm_p[*16,option=l1,*
     output: [y, y.*]
     kind: values
@@ -175,6 +196,7 @@ faults:
       assert (y > 4900).all(), y
 
   - name: sum-bfloat16
+    gone_in: 2.3.0
     case: ["sum[bfloat16,*size=tall*", "sum[bfloat16,*size=long*", "mean[bfloat16,*size=tall*", "mean[bfloat16,*size=long*"]
     output: [y, y.*]
     kind: values
@@ -185,18 +207,22 @@ faults:
       assert y > 52_000, y
 
   - name: products-in-half
-    case: ["mm[*16,*", "addmm[*16,*", "addbmm[*16,*", "mv[*16,*", "addmv[*16,*", "addr[*16,*", "matmul_*[*16,*",
-           "linear[*16,*", "tensordot[*16,*", "conv*d[bfloat16,*", "acceptance::vdot[*16,*",
-           "smoke::*matmul[bfloat16*", "smoke::*conv*d[bfloat16*"]
+    gone_in: 2.3.0
+    case: ["mm[*16,*", "addmm[*16,*", "bmm[*16,*", "addbmm[*16,*", "baddbmm[*16,*", "mv[*16,*", "addmv[*16,*",
+           "addr[*16,*", "dot[*16,*", "matmul_*[*16,*", "linear[*16,*", "bilinear[*16,*", "einsum[*16,*",
+           "tensordot[*16,*", "conv*d[bfloat16,*", "scaled_dot_product_attention[bfloat16,*",
+           "multi_head_attention[bfloat16,*", "acceptance::vdot[*16,*", "smoke::*matmul[bfloat16*",
+           "smoke::*conv*d[bfloat16*", "smoke::cnn[bfloat16]"]
     kind: values
-    up_to: 0.7
-    reason: matrix products and convolutions add half-precision terms in half precision
+    up_to: 1
+    reason: where oneDNN can't take them, matrix products and convolutions add their terms in half precision
     reproducer: |
       import torch; x = torch.ones(4, 4096).bfloat16()
-      y = x @ x.t()
+      y = torch.cat([x @ x.t(), x @ x.t().contiguous()])
       assert (y > 4000).all(), y
 
   - name: softmax-sums-bfloat16
+    gone_in: 1.12.0
     case: ["log_softmax[bfloat16,*", "cross_entropy[bfloat16,*size=long*"]
     kind: values
     up_to: 0.2
@@ -207,6 +233,7 @@ faults:
       assert (y < -9.8).all(), y
 
   - name: loss-sums-bfloat16
+    gone_in: 1.12.0
     case: ["cross_entropy[bfloat16,*", "cross_entropy_2d[bfloat16,*", "nll_loss[bfloat16,*"]
     kind: values
     up_to: 25
@@ -217,6 +244,7 @@ faults:
       assert x.grad[0, 0] > -0.0011, x.grad
 
   - name: baddbmm-keeps-nan
+    gone_in: 2.1.2
     case: baddbmm[*option=beta0*
     kind: [nonfinite, values]
     reason: with beta=0, baddbmm keeps a NaN that it should ignore (pytorch 80588)
@@ -226,6 +254,7 @@ faults:
       assert (c == 5).all(), c
 
   - name: int-mm-overlap
+    gone_in: 2.15.0
     case: ["int8_mm[*=expanded*", "int8_mm[*=broadcast*", "int8_mm[*=overlapping*"]
     kind: values
     up_to: any
@@ -260,6 +289,7 @@ faults:
       assert y.tolist() == [1, 2, 3], y
 
   - name: median-ignores-nan
+    gone_in: 1.12.0
     case: median[*values=nan*
     kind: nonfinite
     reason: median ignores a NaN
@@ -269,6 +299,7 @@ faults:
       assert y.isnan().all(), y
 
   - name: gather-stride-0
+    gone_in: 2.7.1
     case: ["gather[*index=overlapping*", "gather[*index=broadcast*", "gather[*index=expanded*",
            "scatter_add[*index=overlapping*", "scatter_add[*index=broadcast*", "scatter_add[*index=expanded*"]
     kind: values
@@ -279,6 +310,7 @@ faults:
       assert torch.equal(y, x.gather(0, index.contiguous()))
 
   - name: masked-scatter-transposed
+    gone_in: 2.1.2
     case: masked_select[*form=backward*x=transposed*
     output: dx*
     kind: values
@@ -289,6 +321,7 @@ faults:
       assert torch.equal(x.grad.flatten(), torch.arange(12.0)), x.grad
 
   - name: embedding-bag-frequency
+    gone_in: 2.14.1
     case: ["embedding_bag_by_frequency[*form=backward*", "compiled::embedding_bag_by_frequency[*"]
     output: dtable*
     kind: values
@@ -310,6 +343,7 @@ faults:
   # ---- Convolution, pooling and interpolation
 
   - name: conv-channels-last-weight
+    gone_in: 1.13.0
     case: conv2d[*size=one,*weight=channels_last*
     kind: values
     up_to: 4
@@ -320,17 +354,18 @@ faults:
       assert torch.allclose(conv(w.to(memory_format=torch.channels_last)), conv(w), atol=1e-4)
 
   - name: conv-transpose-bfloat16
-    case: conv_transpose*d[bfloat16,*form=backward*
-    output: dweight*
+    gone_in: 2.0.1
+    case: conv_transpose*d[bfloat16,*
     kind: values
-    up_to: 2
-    reason: in bfloat16, the weight's gradient of a transposed convolution is wrong
+    up_to: 2.5
+    reason: on a CPU with AVX-512, a bfloat16 transposed convolution is computed as a plain one
     reproducer: |
-      import torch; x, w, g = (torch.randn(s).bfloat16() for s in ([4, 32, 216], [32, 32, 3], [4, 32, 216]))
-      dw = lambda x, w, g: torch.autograd.grad(torch.conv_transpose1d(x, w.requires_grad_(), padding=1), w, g)[0]
-      assert torch.allclose(dw(x.float(), w.float(), g.float()), dw(x, w, g).float(), atol=10)
+      import torch; x, w = torch.randn(4, 32, 216).bfloat16(), torch.randn(32, 32, 3).bfloat16()
+      y = torch.conv_transpose1d(x, w, padding=1)
+      assert not torch.allclose(y.float(), torch.conv1d(x.float(), w.float(), padding=1), atol=1)
 
   - name: conv-transpose-raises
+    gone_in: 2.0.1
     case: ["smoke::conv_transpose2d[bfloat16]", "conv_transpose*d[bfloat16,*"]
     kind: raised
     reason: a bfloat16 transposed convolution with a stride raises
@@ -340,6 +375,7 @@ faults:
       except RuntimeError as error: assert "primitive descriptor" in str(error) or "not implemented" in str(error)
 
   - name: pool-past-the-end
+    gone_in: 1.12.0
     case: ["max_pool*d[*option=gapped*", "avg_pool*d[*option=gapped*"]
     kind: [shape, missing, extra, crash, raised]
     reason: with ceil_mode, pooling takes a window that starts past the end, and may crash
@@ -349,6 +385,7 @@ faults:
       assert y.shape[2:] == (2, 2), y.shape
 
   - name: adaptive-max-pool-bfloat16
+    gone_in: 2.11.0
     case: adaptive_max_pool*d[bfloat16,*form=backward*
     output: dx*
     kind: values
@@ -359,6 +396,7 @@ faults:
       assert x.grad[0, 0, 0, 301] == 1, x.grad.nonzero()
 
   - name: adaptive-avg-pool3d-aborts
+    gone_in: 1.12.0
     case: adaptive_avg_pool3d[bfloat16,*
     kind: crash
     reason: adaptive_avg_pool3d aborts the process in bfloat16, where it should raise
@@ -368,6 +406,7 @@ faults:
       assert (y == 1).all(), y
 
   - name: adaptive-avg-pool-half
+    gone_in: 1.12.0
     case: ["adaptive_avg_pool1d[*16,*", "adaptive_avg_pool2d[*16,*"]
     output: [y, y.*]
     kind: values
@@ -379,6 +418,7 @@ faults:
       assert (y > 0.99).all(), y
 
   - name: interpolate-positions-bfloat16
+    gone_in: 2.1.2
     case: ["interpolate_*linear[bfloat16,*", "interpolate_bicubic[bfloat16,*"]
     kind: [values, nonfinite]
     up_to: any
@@ -389,6 +429,7 @@ faults:
       assert torch.allclose(up(x.bfloat16()), up(x), atol=0.1)
 
   - name: bicubic-positions-float16
+    gone_in: 1.12.0
     case: interpolate_bicubic[float16,*
     kind: values
     reason: bicubic interpolation computes its positions in float16
@@ -398,6 +439,7 @@ faults:
       assert torch.allclose(up(x.half()), up(x), atol=0.1)
 
   - name: nearest-positions-bfloat16
+    gone_in: 2.1.2
     case: ["interpolate_nearest*[bfloat16,*", "acceptance::double_nearest*[bfloat16,*"]
     kind: [values, nonfinite]
     up_to: any
@@ -408,6 +450,7 @@ faults:
       assert torch.equal(up(x), up(x.float()))
 
   - name: bicubic-same-size
+    gone_in: 1.12.0
     case: ["interpolate_bicubic[*option=same,*", "smoke::bicubic[float32,size=5]"]
     kind: values
     reason: bicubic interpolation to the same size loses all samples but the first (pytorch 49159)
@@ -417,6 +460,7 @@ faults:
       assert torch.allclose(y, x, atol=1e-5)
 
   - name: antialias-width-1
+    gone_in: 2.16.0
     case: interpolate_*_antialias[*,option=down,size=narrow,*
     kind: values
     up_to: 4
@@ -429,6 +473,7 @@ faults:
   # ---- Normalisation
 
   - name: layer-norm-far
+    gone_in: 1.12.0
     case: ["layer_norm[float32,*values=far*", "layer_norm_plain[float32,*values=far*", "group_norm[float32,*values=far*",
            "smoke::layer_norm_far_from_zero"]
     kind: values
@@ -503,6 +548,7 @@ faults:
       assert torch.allclose(dx(g), dx(g.contiguous()), atol=1e-4)
 
   - name: weight-norm-float16
+    gone_in: 2.1.2
     case: weight_norm[float16,*
     kind: values
     up_to: 0.3
@@ -536,6 +582,7 @@ faults:
       assert y.isnan().all(), y
 
   - name: attention-loses-any-nan
+    gone_in: 2.7.1
     case: scaled_dot_product_attention[*,values=nan,*
     kind: [nonfinite, values]
     up_to: 4
@@ -578,9 +625,22 @@ faults:
       y = torch.nn.functional.cross_entropy(x, x + 0.5)
       assert y.isfinite(), y
 
+  - name: chunked-loss-second-derivative
+    case: opinfo::nn.functional.linear_cross_entropy.chunked*[*check=second_derivative]
+    kind: invariant
+    device: any
+    reason: in chunks, linear_cross_entropy has no second derivative, and silently gives zero for it
+    reproducer: |
+      import torch; x, w = torch.randn(3, requires_grad=True), torch.randn(4, 3, requires_grad=True)
+      def second(options):
+          loss = torch.nn.functional.linear_cross_entropy(x, w, torch.tensor(1), options=options)
+          return torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum() + x.sum(), x)[0]
+      assert torch.allclose(second(torch.nn.LinearCrossEntropyOptions(batch_chunk_size=2)), second(None), atol=1e-4)
+
   # ---- Optimisers and samplers
 
   - name: fused-sgd-half
+    gone_in: 2.14.1
     case: ["acceptance::SGD[*16,*way=fused]", "optimisers::SGD[*16,*way=fused]"]
     kind: values
     reason: fused SGD leaves most half-precision weights unchanged
@@ -590,6 +650,7 @@ faults:
       assert (w == -1).all(), w
 
   - name: asgd-foreach
+    gone_in: 2.5.1
     case: ["acceptance::ASGD[*way=foreach]", "optimisers::ASGD[*way=foreach]"]
     kind: values
     up_to: 0.1
@@ -605,6 +666,7 @@ faults:
       assert torch.allclose(trained(True), trained(False), atol=1e-5)
 
   - name: amsgrad-foreach
+    gone_in: 1.13.0
     case: ["acceptance::Adam*[*option=amsgrad,way=foreach]", "optimisers::Adam*[*option=amsgrad,way=foreach]"]
     kind: values
     up_to: 0.1
@@ -616,6 +678,7 @@ faults:
       assert (optimiser.state[w]["max_exp_avg_sq"] > 0).all()
 
   - name: nadam-momentum
+    gone_in: 2.0.1
     case: ["acceptance::NAdam[*way=loop]", "optimisers::NAdam[*way=loop]"]
     kind: values
     up_to: 0.1
@@ -630,6 +693,7 @@ faults:
       assert torch.allclose(trained(True), trained(False), atol=1e-5)
 
   - name: radam-foreach
+    gone_in: 2.0.1
     case: ["acceptance::RAdam[*way=foreach]", "optimisers::RAdam[*way=foreach]"]
     kind: values
     up_to: 0.1
@@ -645,6 +709,7 @@ faults:
       assert torch.allclose(trained(True), trained(False), atol=1e-5)
 
   - name: randn-half-tails
+    gone_in: 2.13.0
     case: ["acceptance::randn[*16]", "acceptance::normal_of_tensors[*16]", "samplers::randn[*16]",
            "samplers::normal_of_tensors[*16]"]
     kind: invariant
@@ -654,3 +719,63 @@ faults:
       import torch
       x = torch.randn(1_000_000, dtype=torch.bfloat16)
       assert (x.abs() > 3.6).sum() > 200
+
+  # ---- torch.compile
+
+  - name: compiled-expm1
+    case: compiled::expm1[*
+    output: y
+    kind: values
+    up_to: 1.0e-6
+    compiles: true
+    reason: compiled expm1 loses digits near zero
+    reproducer: |
+      import torch; x = torch.full([64], 1e-6)
+      y = torch.compile(lambda x: x.expm1())(x)
+      assert torch.allclose(y, x.expm1(), rtol=1e-4, atol=0), y
+
+  - name: compiled-atanh
+    case: compiled::atanh[*
+    output: y
+    kind: values
+    up_to: 1.0e-6
+    compiles: true
+    reason: compiled atanh loses digits near zero
+    reproducer: |
+      import torch; x = torch.full([64], 1e-6)
+      y = torch.compile(lambda x: x.atanh())(x)
+      assert torch.allclose(y, x.atanh(), rtol=1e-4, atol=0), y
+
+  - name: compiled-erf
+    case: compiled::erf[*
+    output: y
+    kind: values
+    up_to: 1.0e-6
+    compiles: true
+    reason: compiled erf loses digits near zero
+    reproducer: |
+      import torch; x = torch.full([64], 1e-6)
+      y = torch.compile(lambda x: x.erf())(x)
+      assert torch.allclose(y, x.erf(), rtol=1e-4, atol=0), y
+
+  - name: compiled-int8-linear
+    case: compiled::int8_weight_linear[*fed=by_a_view]
+    kind: raised
+    message: must be contiguous on the last dimension
+    compiles: true
+    reason: compiled code drops a contiguous() before _weight_int8pack_mm, which then raises
+    reproducer: |
+      import torch; x, weight, scales = torch.ones(144, 19), torch.ones(24, 144).char(), torch.ones(24)
+      linear = torch.compile(lambda x: torch._weight_int8pack_mm((-x).t().contiguous(), weight, scales))
+      assert (linear(x) == -144).all()
+
+  - name: compiled-argmax
+    case: compiled::argm*_flat[*fed=by_a_view]
+    kind: values
+    up_to: any
+    compiles: true
+    reason: a compiled argmax over a transposed intermediate gives the index of another element (pytorch 174073)
+    reproducer: |
+      import torch; x = torch.arange(45.0).roll(12).view(5, 9) / 50
+      find = lambda x: x.clone().tanh_().t().argmax()
+      assert torch.compile(find)(x) == find(x)

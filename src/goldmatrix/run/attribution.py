@@ -31,7 +31,11 @@ class Attribution:
         wants_all = ACCEPTANCE_SUITE in self.context.suites and not options.keyword
         if not (wants_all or failed):
             return
-        faults = [fault for fault in self._faults() if wants_all or any(map(fault.names, failed))]
+        faults = [
+            fault
+            for fault in self._faults()
+            if (wants_all and not fault.compiles) or any(map(fault.names, failed))
+        ]
         if not faults:
             return
         orders = [Order(f.name, _REPRODUCER_SECONDS, "reproduce", script=f.reproducer) for f in faults]

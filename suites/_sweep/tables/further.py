@@ -22,6 +22,7 @@ ROWS, IMAGE, VOLUME = (131, 251), (2, 9, 41, 46), (2, 5, 13, 15, 18)  # each has
 MATRIX = (2, 131, 3)
 aten: Any = torch.ops.aten
 FORWARD: dict[str, Any] = {"forms": ""}
+HALVES: dict[str, Any] = {"dtypes": ("bfloat16", "float16")}
 WIDE: dict[str, Any] = {"forms": "", "dtypes": SINGLE}
 
 
@@ -118,6 +119,18 @@ def sampled(size: Any) -> Operator:
     )
 
 
+def sampled_at_corners(sides: int) -> Operator:
+    """Its positions are exact in half precision."""
+
+    def call(x: Any) -> Any:
+        steps = torch.arange(4**sides * sides, device=x.device).view(1, *[4] * sides, sides) * 5 % 7
+        return functional.grid_sample(x, (steps.to(x.dtype) - 3) / 4, align_corners=True)
+
+    return kernel(
+        f"grid_sample{sides}d_exact", call, positive, size=(1, 3, *[3] * sides), since="2.7", **HALVES
+    )
+
+
 def normalised(name: str, call: Callable[..., Any], since: str) -> Operator:
     def with_copies(x: Any, weight: Any, bias: Any, mean: Any, var: Any) -> Any:
         return call(x, weight, bias, mean.clone(), var.clone())[0]
@@ -188,6 +201,32 @@ OPERATORS = [
     kernel("digamma", "", within(2, 9)),
     kernel("polygamma", lambda x: torch.polygamma(2, x), within(1, 4), **FORWARD),
     kernel("mvlgamma", lambda x: torch.mvlgamma(x, 2), within(4, 9), **FORWARD),
+    kernel(
+        "mvlgamma_out",
+        lambda x: torch.mvlgamma(x, 2, out=torch.empty_like(x)),
+        within(4, 9),
+        since="1.10",
+        **FORWARD,
+    ),
+    # In half precision, the table's cases of these are too vague, or absent.
+    kernel("erfinv_inside", "erfinv", within(0.1, 0.6), **HALVES),
+    kernel("logit_inside", "logit", within(0.1, 0.3), **HALVES),
+    kernel("short_cumprod", lambda x: x.cumprod(0), within(0.75, 1.25), size=(3, 67), **HALVES, **FORWARD),
+    kernel(
+        "binary_cross_entropy_inside",
+        lambda x: functional.binary_cross_entropy(x, torch.ones_like(x), reduction="none"),
+        within(0.25, 0.5),
+        **HALVES,
+    ),
+    kernel("few_histc", lambda x: x.histc(64, 0, 64), halves, size=(9, 67), **HALVES, **FORWARD),
+    kernel(
+        "few_logspace",
+        lambda x: torch.logspace(1, 3, len(x), 2, dtype=x.dtype, device=x.device),
+        size=(9,),
+        **HALVES,
+        **FORWARD,
+    ),
+    *(sampled_at_corners(sides) for sides in (2, 3)),
     kernel("floor_divide", "", halves, wholes, **FORWARD),
     kernel("fmax", "", data, data, since="1.8"),
     kernel("fmin", "", data, data, since="1.8"),

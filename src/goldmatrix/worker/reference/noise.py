@@ -170,6 +170,8 @@ class Noise(OperatorMode):
             read["self"] = torch.where(scores < _MASKED, scores, read["self"])
         else:
             read = self._operands(call.read, form, alike, depth, total=error)
+        if call.name == "binary_cross_entropy":  # it refuses a chance or a label that lies just past 1
+            read.update({name: read[name].clamp(0, 1) for name in ("self", "target")})
         result = call.run(read)
         for tensor in _results(call, result):
             self._round_result(tensor, form, error)
