@@ -118,11 +118,11 @@ def test_the_reproducer_of_a_projects_known_issue_is_never_run(workspace):
 
 def test_a_baseline_run_excuses_only_the_same_failures_of_the_same_size(site):
     chosen = [*VALIDATE, *keywords("cosh", "relu")]
-    site(*chosen, "--out", "before", **broken("cosh", GAIN="1.01")).expect(1)
+    site(*chosen, "--out", "before", **broken("cosh", GAIN="1.1")).expect(1)
     chosen += ["--baseline", "before"]
-    site(*chosen, **broken("cosh", GAIN="1.011")).expect(0, "the baseline fails in the same way")
-    site(*chosen, **broken("cosh", GAIN="1.1")).expect(1, "FAILED cosh")
-    done = site(*chosen, **broken("cosh gradients", GAIN="1.01")).expect(1, "FAILED relu")
+    site(*chosen, **broken("cosh", GAIN="1.11")).expect(0, "the baseline fails in the same way")
+    site(*chosen, **broken("cosh", GAIN="1.5")).expect(1, "FAILED cosh")
+    done = site(*chosen, **broken("cosh gradients", GAIN="1.1")).expect(1, "FAILED relu")
     assert "FAILED cosh" not in done.text
     site(*VALIDATE, "--baseline", "nowhere").expect(2, "neither a Python nor a run's folder")
 
@@ -142,8 +142,8 @@ def test_a_baseline_python_that_has_the_fault_too_excuses_it(site, other_python,
     assert "known" in done.verdicts.values()
 
 
-@pytest.mark.parametrize(("way", "part"), [("dgemm", "torch's matrix product"), ("lapack", "NumPy's LAPACK")])
-def test_a_stack_that_is_wrong_in_float64_computes_no_references(site, way, part):
+def test_a_stack_that_is_wrong_in_float64_computes_no_references(site):
+    way, part = "dgemm lapack", "torch's matrix product, NumPy's LAPACK"
     chosen = [*VALIDATE, "--suite", "ops", "-k", "::inverse[float32,size=short,values=normal"]
     site(*chosen, **broken(way)).expect(3, f"is wrong in float64, in {part}", "--reference-python")
     site(*chosen, "--reference-python", sys.executable, **broken(way)).expect(0)

@@ -776,6 +776,6 @@ faults:
     compiles: true
     reason: a compiled argmax over a transposed intermediate gives the index of another element (pytorch 174073)
     reproducer: |
-      import torch; x = torch.arange(45.0).roll(12).view(5, 9) / 50
-      find = lambda x: x.clone().tanh_().t().argmax()
+      import torch; x = torch.arange(1005.0).roll(142).view(67, 5, 3)
+      find = lambda x: x.clone().neg_().transpose(0, -1).argmax()
       assert torch.compile(find)(x) == find(x)

@@ -73,7 +73,7 @@ def _shared_settings(failed: Sequence[Mapping[str, str]], passed: Sequence[Mappi
     chosen: list[str] = []
     while conditions and len(chosen) < _MOST_CONDITIONS:
         left = {n: [case for case in passed if case.get(n) in values] for n, values in conditions.items()}
-        name = min(left, key=lambda n: (len(left[n]), len(conditions[n])))
+        name = min(left, key=lambda n: (len(left[n]), len(conditions[n]), n != "form"))
         if len(left[name]) >= len(passed):
             break
         chosen.append(_worded(name, sorted(conditions.pop(name))))
