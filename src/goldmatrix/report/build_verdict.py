@@ -44,7 +44,7 @@ def is_upstream_only(case: CaseResult) -> bool:
 def _own_faults(results: Results, cell: CellResult) -> str:
     if wrong := [case for case in cell.cases if case.verdict in ("failed", "error")]:
         names = some(list(dict.fromkeys(map(function_of, wrong))), _MOST_NAMES)
-        others = "its baseline doesn't have" if cell.baseline else "no PyTorch release is known to have"
+        others = "its baseline doesn't have" if cell.baseline else "its PyTorch release is not known to have"
         return f"This build has faults that {others}, in {names}."
     if cell.status != "passed":
         return ""
