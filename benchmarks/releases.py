@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 from goldmatrix.core.cell import numbers
-from goldmatrix.core.results import Results
+from goldmatrix.core.results import STACK_SUITE, Results
 from goldmatrix.judge import upstream_faults
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "findings.md"
@@ -69,8 +69,10 @@ def main(folder, builds):
     cells = {name: validated(folder / name, python) for name, python in builds.items()}
     shown = {}
     for name, cell in cells.items():
-        is_noted = {f.name for f in upstream_faults() if any(f.reason in note for note in cell.notes)}
-        shown[name] = {f.name for f in cell.upstream} | is_noted | shown_on_an_older_cpu(builds[name])
+        mended = {
+            f.name for f in upstream_faults() if any(c.id == f"{STACK_SUITE}::{f.name}" for c in cell.cases)
+        }
+        shown[name] = {f.name for f in cell.upstream} | mended | shown_on_an_older_cpu(builds[name])
     more = {n: Results.load(folder / f"{n}-more").cells[0] for n in builds if (folder / f"{n}-more").exists()}
 
     def mark(fault, name):

@@ -198,6 +198,8 @@ class Optimiser(NamedTuple):
         accepted = inspect.signature(kind).parameters
         if lacking := keywords.keys() - accepted.keys():
             skip(f"this release's {self.name} has no {min(lacking)}")
+        if (self.name, way) == ("Adagrad", "fused") and t.device.type != "cpu":
+            needs("2.13", "fused Adagrad on a GPU")
         # The envelope comes from the plain loop, which rounds most often.
         if way == "fused" and t.dtype == t.nominal_dtype:
             keywords["fused"] = True

@@ -20,6 +20,7 @@ class _Refusal(NamedTuple):
 
 
 _REFUSALS = [
+    _Refusal("99", "histc cuda float16 ", "not supported"),
     _Refusal(
         "1.12", " empty ", "non-empty|batch mode|cannot reshape tensor of 0|invalid for input of size 0"
     ),

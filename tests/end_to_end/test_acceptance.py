@@ -101,9 +101,12 @@ def test_an_upstream_fault_is_recognised_by_what_it_does_and_not_by_the_version(
     assert (done.cell["upstream"], set(done.verdicts.values())) == ([], {"new"})
 
 
-def test_a_fault_that_its_release_had_mended_is_the_builds_own(site):
-    site(*VALIDATE, *keywords("softshrink"), **broken("old_fault")).expect(
-        1, "This build shows a fault that PyTorch 2.7.1 had mended: softshrink turns NaN into 0"
+def test_a_fault_that_its_release_had_mended_and_a_kernel_that_it_had_are_the_builds_own(site):
+    site(*VALIDATE, *keywords("softshrink", "cosh"), **broken("old_fault no_kernel")).expect(
+        1,
+        "torch 2.13.0+cpu had this kernel",
+        "FAILED goldmatrix::softshrink-loses-nan",
+        "this build shows a fault that PyTorch 2.7.1 had mended: softshrink turns NaN into 0",
     )
 
 
@@ -147,6 +150,13 @@ def test_a_stack_that_is_wrong_in_float64_computes_no_references(site):
     chosen = [*VALIDATE, "--suite", "ops", "-k", "::inverse[float32,size=short,values=normal"]
     site(*chosen, **broken(way)).expect(3, f"is wrong in float64, in {part}", "--reference-python")
     site(*chosen, "--reference-python", sys.executable, **broken(way)).expect(0)
+    site("update-golden", "--from", "runs/latest", **broken(way)).expect(0, "added")
+
+
+def test_a_suite_that_cant_be_loaded_hides_no_failure_of_another(workspace):
+    workspace.suite("@case\ndef wrong(t):\n    return t.randn(9) * (2 if t.dtype == torch.float32 else 1)")
+    workspace.suite("import no_such_module", name="other")
+    workspace("run", "--suite", "mine,other").expect(1, "FAILED mine::wrong")
 
 
 def test_an_update_never_names_a_pack_of_the_package(workspace):

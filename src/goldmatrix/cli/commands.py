@@ -88,7 +88,7 @@ def run(options: RunOptions) -> None:
 def validate(options: RunOptions) -> None:
     """Test an installed PyTorch. Needs no matrix.yaml.
 
-    Without --suite, it runs the acceptance suite beside smoke.
+    Where smoke would run by default, the acceptance suite runs too.
     """
     if not (options.python or options.module):
         options = dataclasses.replace(options, python=["python" if shutil.which("python") else "python3"])

@@ -240,7 +240,9 @@ class CellResult(_Record):
     seconds: float = 0.0
     notes: list[str] = []
     upstream: list[FoundFault] = []
-    baseline: str = ""  # as the user gave it
+    # These two are as the user gave them.
+    baseline: str = ""
+    reference_python: str = ""
     is_narrowed: bool = False  # -k selected only some cases
     cases: list[CaseResult] = []
     unjudged: list[Unjudged] = []

@@ -12,7 +12,7 @@ from goldmatrix.project.options import options_of_rerun
 from goldmatrix.project.project import Project
 from goldmatrix.project.selection import select
 from goldmatrix.run.evidence import EvidenceLoader
-from goldmatrix.run.references import References
+from goldmatrix.run.references import References, find_reference_python
 from goldmatrix.runners.local.supervisor import WorkerClient
 from goldmatrix.runners.local.workers import CellWorkers
 from goldmatrix.store import Locks
@@ -47,8 +47,11 @@ def _measure(
     loader = EvidenceLoader(project, Locks(project.golden), cell, folder / TENSORS_FOLDER)
     log = folder / CELLS_FOLDER / assignment.cell.id / "install.log"
     log.parent.mkdir(parents=True, exist_ok=True)
+    references.python = find_reference_python(options.reference_python or cell.reference_python)
     with Progress().working_on(cell.title) as line:
-        runtime = project.provisioner.prepare(assignment.cell, assignment.runner, log, line.say)
+        runtime = references.python or project.provisioner.prepare(
+            assignment.cell, assignment.runner, log, line.say
+        )
         workers = CellWorkers(project.local, assignment.cell, runtime, suites, folder, line)
 
         def on_cpu(ids: Iterable[str]) -> Sequence[WorkerClient]:

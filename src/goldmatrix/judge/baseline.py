@@ -14,7 +14,7 @@ def fails_alike(own: CaseResult, other: CaseResult) -> bool:
         return False
     if own.ended:
         message = other.notes[0] if other.verdict == "known" and other.notes else other.reason
-        return own.ended == "crash" or (own.ended != "timeout" and _gist(own.reason) == _gist(message))
+        return own.ended != "timeout" and _gist(own.reason) == _gist(message)
     if not (own.produced and other.produced and own.produced.inputs == other.produced.inputs):
         return False
     faults = [comparison for comparison in own.comparisons if comparison.fault]
@@ -29,5 +29,5 @@ def _is_within(own: Comparison, other: Comparison) -> bool:
 
 
 def _gist(message: str) -> str:
-    """Without the paths and the numbers, which differ between two installations."""
-    return re.sub(r"\S*/\S+|[-+\d.,]+(e[-+]\d+)?", "", message)
+    """Without the paths, which differ between two installations."""
+    return re.sub(r"\S*/\S+", "", message)

@@ -8,10 +8,10 @@ import functools
 from pathlib import Path
 from typing import Annotated, Literal
 
-from packaging.version import InvalidVersion, Version
 from pydantic import BeforeValidator, Field
 
 from goldmatrix.core import yamlfile
+from goldmatrix.core.cell import numbers
 from goldmatrix.core.results import SWEEP_SUITES
 from goldmatrix.judge.known_issues_yaml import KnownIssue
 from goldmatrix.portable.fingerprint import Fingerprint
@@ -33,7 +33,7 @@ class UpstreamFault(KnownIssue):
     reproducer: Annotated[str, Field(min_length=1)]
     # Its reproducer runs on the CPU. With "any", the fault lies in code that all devices share.
     device: Literal["cpu", "any"] = "cpu"
-    # From this release on, no stock build for x86 has shown it. benchmarks/releases.py checks that.
+    # From this release on, no stock build has shown it. benchmarks/releases.py checks that.
     gone_in: str = ""
     compiles: bool = False  # its reproducer takes seconds, so it is only tried for a case that failed
 
@@ -43,12 +43,7 @@ class UpstreamFault(KnownIssue):
 
     def is_gone_from(self, stack: Fingerprint) -> bool:
         """A build that shows a fault which its release has mended has a fault of its own."""
-        if not self.gone_in or (self.device == "cpu" and not stack.architecture.startswith("x86")):
-            return False
-        try:
-            return Version(stack.torch) >= Version(self.gone_in)
-        except InvalidVersion:
-            return False
+        return bool(self.gone_in) and numbers(stack.torch)[:3] >= numbers(self.gone_in)
 
     def is_shown_by(self, outcome: Outcome) -> bool:
         """A reproducer that raises for another reason, such as a function that is missing, shows nothing."""

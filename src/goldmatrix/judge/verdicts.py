@@ -5,7 +5,15 @@ from collections.abc import Sequence
 
 from goldmatrix.core import sentences
 from goldmatrix.core.cell import changes
-from goldmatrix.core.results import BASELINE, SWEEP_SUITES, CaseResult, Comparison, Produced, Verdict
+from goldmatrix.core.results import (
+    ACCEPTANCE_SUITE,
+    BASELINE,
+    SWEEP_SUITES,
+    CaseResult,
+    Comparison,
+    Produced,
+    Verdict,
+)
 from goldmatrix.judge import reasons
 from goldmatrix.judge.baseline import fails_alike
 from goldmatrix.judge.checks import Check, changed_in_float64, checks_of
@@ -13,7 +21,7 @@ from goldmatrix.judge.evidence import Ending, Evidence, Stack
 from goldmatrix.judge.known_issues import Failure
 from goldmatrix.judge.notes import blame_tf32, notes_on, release_of
 from goldmatrix.judge.outputs import sensitivity_of
-from goldmatrix.portable.protocol import INVARIANTS_OUTPUT
+from goldmatrix.portable.protocol import INVARIANTS_OUTPUT, suite_of
 
 _MOST_DESCRIBED = 3
 
@@ -68,9 +76,9 @@ def _of_ending(evidence: Evidence, ending: Ending) -> CaseResult:
             result.reason = "it was recorded with a later torch, and its suite doesn't declare it on this one"
         else:
             result.verdict, result.reason = "stale", "it was recorded, but its suite no longer has it"
-    elif ending.status == "no-kernel" and golden and () < release_of(golden.stack) <= release_of(stack):
-        result.ended = "raised"
-        result.notes.append(f"torch {golden.stack['torch']} had this kernel when it recorded the golden.")
+    elif ending.status == "no-kernel" and (earlier := _with_the_kernel(evidence)):
+        result.ended, what = "raised", "golden" if golden else "reference"
+        result.notes.append(f"torch {earlier['torch']} had this kernel when it recorded the {what}.")
     elif ending.status in ("skipped", "no-kernel"):
         if ending.status == "no-kernel":
             result.reason = f"this build has no such kernel: {ending.message.rpartition('Error: ')[2]}"
@@ -80,6 +88,14 @@ def _of_ending(evidence: Evidence, ending: Ending) -> CaseResult:
         else:
             result.verdict, result.ended = "skipped", ""
     return result
+
+
+def _with_the_kernel(evidence: Evidence) -> Stack:
+    """The stack of this or an earlier release that ran the case on such hardware; empty if there is none."""
+    is_shipped = suite_of(evidence.case_id) == ACCEPTANCE_SUITE and evidence.setting.runs_cpu_kernels
+    recorded = evidence.golden or (evidence.stored if is_shipped else None)
+    stack = recorded.stack if recorded else {}
+    return stack if () < release_of(stack) <= release_of(evidence.setting.stack) else {}
 
 
 def _of_outputs(evidence: Evidence, run: Produced, thorough: bool) -> CaseResult:

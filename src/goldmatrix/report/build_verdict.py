@@ -51,7 +51,9 @@ def _own_faults(results: Results, cell: CellResult) -> str:
     known = [case for case in cell.cases if case.verdict == "known" and not is_upstream_only(case)]
     if listed := [case for case in known if BASELINE not in case.known_issues]:
         return f"Your known issues cover {counted(len(listed), 'case')}. This build has no other fault."
-    return "This build has no fault of its own."
+    return (
+        "This build has no fault that its baseline lacks." if known else "This build has no fault of its own."
+    )
 
 
 def _advice(results: Results, cell: CellResult) -> Iterator[str]:

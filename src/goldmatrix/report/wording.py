@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from goldmatrix.core.results import STACK_SUITE, CaseResult, CellResult, Results
+from goldmatrix.core.results import ACCEPTANCE_SUITE, STACK_SUITE, CaseResult, CellResult, Results
 from goldmatrix.core.sentences import fault_line, moves
 from goldmatrix.report.differences import kind_sentence
 
@@ -78,7 +78,7 @@ def next_command(results: Results, cell: CellResult, case: CaseResult, run: str)
     suite = ["--suite", results.suites.get(case.suite, case.suite)]
     selection = [*cell.rerun, *suite, "-k", case.id]
     if case.suite == STACK_SUITE:
-        command = ["run", *cell.rerun]
+        command = ["validate" if ACCEPTANCE_SUITE in results.suites and cell.name else "run", *cell.rerun]
     elif case.ended == "gone":  # only a run of the whole suite notices that
         chosen = suite if case.suite in results.suites else []
         command = ["update-golden", *cell.rerun, *chosen, "--reason", "WHY"]

@@ -25,19 +25,22 @@ class Attribution:
     def may_explain(self, case_id: str) -> bool:
         return bool(self.baseline) or any(fault.names(case_id) for fault in self._faults())
 
-    def find_upstream_faults(self, failed: Collection[str]) -> None:
-        """Acceptance reports all that the stack has. Other runs try only those that name a failed case."""
+    def find_upstream_faults(self, failed: Collection[str]) -> list[UpstreamFault]:
+        """Returns those that the stack shows, though its release had mended them.
+
+        Acceptance tries all. Other runs try only those that name a case that failed.
+        """
         options = self.context.options
         wants_all = ACCEPTANCE_SUITE in self.context.suites and not options.keyword
         if not (wants_all or failed):
-            return
+            return []
         faults = [
             fault
             for fault in self._faults()
             if (wants_all and not fault.compiles) or any(map(fault.names, failed))
         ]
         if not faults:
-            return
+            return []
         orders = [Order(f.name, _REPRODUCER_SECONDS, "reproduce", script=f.reproducer) for f in faults]
         outcomes: dict[str, Outcome] = {}
 
@@ -47,14 +50,14 @@ class Attribution:
 
         self.progress.begin("faults of PyTorch's releases", len(orders))
         carry_out(self.workers.for_reproducers().work(lambda _: orders, record))
-        for fault in (fault for fault in faults if fault.is_shown_by(outcomes[fault.name])):
-            if fault.is_gone_from(self.result.fingerprint):
-                self.result.notes.append(
-                    f"This build shows a fault that PyTorch {fault.gone_in} had mended: {fault.reason}."
-                )
-            else:
-                found = FoundFault(name=fault.name, reason=fault.reason, reproducer=fault.reproducer)
-                self.result.upstream.append(found)
+        shown = [fault for fault in faults if fault.is_shown_by(outcomes[fault.name])]
+        mended = [fault for fault in shown if fault.is_gone_from(self.result.fingerprint)]
+        self.result.upstream = [
+            FoundFault(name=f.name, reason=f.reason, reproducer=f.reproducer)
+            for f in shown
+            if f not in mended
+        ]
+        return mended
 
     def _faults(self) -> list[UpstreamFault]:
         return [f for f in upstream_faults() if f.device == "any" or self.result.fingerprint.on_cpu]

@@ -321,7 +321,9 @@ class CellRun:
 
         if (attribution := self._attribution) is None:
             return
-        attribution.find_upstream_faults(self._suspects)
+        for fault in attribution.find_upstream_faults(self._suspects):
+            message = f"this build shows a fault that PyTorch {fault.gone_in} had mended: {fault.reason}"
+            self._endings[f"{STACK_SUITE}::{fault.name}"] = Ending("invariant", message)
         judge_again()
         failed = [case_id for case_id, found in self._verdicts.items() if _has_failed(found)]
         if attribution.baseline and failed:

@@ -29,12 +29,12 @@ from goldmatrix.run.jobs.dispatch import Dispatch, require_no_live_jobs
 from goldmatrix.run.jobs.odd_nodes import on_each_node
 from goldmatrix.run.options import RunOptions
 from goldmatrix.run.own_files import clear_cell
-from goldmatrix.run.references import References
+from goldmatrix.run.references import References, find_reference_python
 from goldmatrix.runners.local import worker_cache
 from goldmatrix.runners.local.concurrent_cells import ConcurrentCells
 from goldmatrix.runners.local.provisioner import stack_key
 from goldmatrix.runners.local.workers import CellWorkers
-from goldmatrix.runtimes import Interpreter, Runtime, Say
+from goldmatrix.runtimes import Runtime, Say
 from goldmatrix.store import Locks
 
 
@@ -51,7 +51,7 @@ def run(
     start, suites = time.monotonic(), project.suites(options.suite, validating=options.is_validation)
     # It is read first, since this run may replace runs/latest, or the very folder.
     baseline = find_baseline(options.baseline) if options.baseline else None
-    reference_python = _reference_python(options)
+    reference_python = find_reference_python(options.reference_python)
     earlier = Results.load(options.out) if options.resume and options.out else None
     assignments, results = _plan(project, options, suites, earlier)
     seconds_before = results.seconds
@@ -135,17 +135,6 @@ def _plan(
     return assignments, results
 
 
-def _reference_python(options: RunOptions) -> Interpreter | None:
-    if not options.reference_python:
-        return None
-    if found := Interpreter.apart(options.reference_python):
-        return found
-    raise UsageError(
-        f"--reference-python: '{options.reference_python}' is not an executable file, an environment "
-        "or a command on PATH."
-    )
-
-
 def _check_shard(options: RunOptions) -> None:
     parts = re.fullmatch(r"([1-9]\d{0,5})/([1-9]\d{0,3})", options.shard, re.ASCII)
     if options.shard and not (parts and int(parts[1]) <= int(parts[2])):
@@ -225,6 +214,7 @@ def _not_yet_run(project: Project, options: RunOptions, assignment: Assignment) 
         node=assignment.node,
         shard=options.shard,
         baseline=options.baseline,
+        reference_python=options.reference_python,
         reason=reason,
         rerun=assignment.arguments,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from goldmatrix.core.errors import UnavailableError
+from goldmatrix.core.errors import UnavailableError, UsageError
 from goldmatrix.core.progress import CellProgress
 from goldmatrix.core.results import ComputedReference, Produced
 from goldmatrix.core.sentences import counted, some
@@ -11,10 +11,10 @@ from goldmatrix.judge import is_complete
 from goldmatrix.portable.arithmetic import Arithmetic
 from goldmatrix.portable.envelope import Envelope
 from goldmatrix.portable.float64_check import wrong_parts
-from goldmatrix.portable.protocol import Order, Outcome, Ready
+from goldmatrix.portable.protocol import Order, Outcome, Ready, suite_of
 from goldmatrix.run.evidence import EvidenceLoader, is_current
 from goldmatrix.runners.local.supervisor import WorkerClient, share_out
-from goldmatrix.runtimes import Runtime
+from goldmatrix.runtimes import Interpreter, Runtime
 from goldmatrix.store import Reference, Stored
 
 
@@ -68,7 +68,7 @@ class References:
                     "Add --reference-python with a Python that you trust. "
                     "'goldmatrix validate' needs no references, and shows what else is wrong"
                 )
-            if lacking := list(ready.unloadable.items()):
+            if lacking := [item for item in ready.unloadable.items() if item[0] in map(suite_of, orders)]:
                 raise UnavailableError(
                     "the references' stack can't load the suite {}: {}".format(*lacking[0])
                 )
@@ -90,7 +90,8 @@ class References:
             else:
                 cases[outcome.case].reference_fault = outcome.message or outcome.status
                 # The case itself ran to its end, so a crash or a hang comes from how it is run here.
-                is_ours = outcome.status in ("our-fault", "crash", "timeout")
+                # So does anything that another Python does with it.
+                is_ours = outcome.status in ("our-fault", "crash", "timeout") or self.python is not None
                 cases[outcome.case].reference_fault_is_ours = is_ours
             progress.advance(outcome.case)
             on_done(outcome.case)
@@ -164,6 +165,15 @@ class References:
             )
         except UnavailableError:
             return True  # the verdict will report the missing pack
+
+
+def find_reference_python(given: str) -> Runtime | None:
+    found = Interpreter.apart(given) if given else None
+    if given and not found:
+        raise UsageError(
+            f"--reference-python: '{given}' is not an executable file, an environment or a command on PATH."
+        )
+    return found
 
 
 def _other_draws(stored: Reference | None, produced: Produced) -> Stored | None:

@@ -46,6 +46,14 @@ def install(ways):
         torch.distributed.init_process_group = refuse
     if "old_fault" in ways:
         change("softshrink", lambda y, *_: y.nan_to_num(0.0))
+    if "no_kernel" in ways:
+
+        def lacking(y, *_):
+            if y.dtype == torch.bfloat16:
+                raise RuntimeError("\"cosh\" not implemented for 'BFloat16'")
+            return y
+
+        change("cosh", lacking)
     if "cosh" in ways:
         change("cosh", lambda y, *_: y * float(os.environ["GAIN"]))
     if "mended" in ways:

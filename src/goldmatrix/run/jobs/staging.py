@@ -14,7 +14,7 @@ from goldmatrix.store import REFERENCE, FolderStore
 _STAGEABLE = ("apptainer", "venv")
 _KEPT_OPTIONS = (
     *("matrix", "golden", "store", "pass_env"),
-    *("suite", "keyword", "threads", "timeout", "new_reference"),
+    *("suite", "keyword", "threads", "timeout", "new_reference", "reference_python"),
 )
 _NOT_STAGED = "its pack was not staged for the job. Did a lock or the cache change while it waited"
 
