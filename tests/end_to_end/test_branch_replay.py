@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 DEEP = """
 from torch import nn
 
@@ -27,6 +29,7 @@ def rare(t):
 """
 
 
+@pytest.mark.slow
 def test_a_deep_relu_network_gets_a_tight_limit_that_still_knows_its_reference(workspace):
     workspace.suite(DEEP)
     (case,) = workspace("update-golden").expect(0, "1 added", "checking 1 case for").cases.values()
@@ -55,6 +58,7 @@ def test_a_flip_passes_only_within_rounding_of_its_tie(workspace):
     assert "checking 1 case" not in workspace("run", GAP="1e-5", PLANTED=str(1 - 1e-4)).expect(1).text
 
 
+@pytest.mark.slow
 def test_each_rank_replays_its_own_branches_and_draws(workspace):
     workspace.suite("""
         import torch.distributed as dist

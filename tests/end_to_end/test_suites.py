@@ -164,6 +164,7 @@ def test_training_that_leaves_something_unsynchronised_fails(workspace):
     assert list(done.verdicts.values()) == ["new", "failed", "failed"]
 
 
+@pytest.mark.slow
 def test_references_that_are_shared_out_equal_those_of_one_worker(workspace):
     workspace.suite(
         "@case(params={'n': range(1, 501)})\ndef total(t, n):\n    return t.randn(n).cumsum(0)[-1]"

@@ -28,6 +28,7 @@ def test_broken(golden):
 """
 
 
+@pytest.mark.slow
 def test_goldens_are_recorded_under_xdist_and_judged_by_the_policy(workspace, bucket):
     pytest_in = with_pytest(workspace)
     workspace.write("matrix.yaml", f"store: {bucket.url}\nmatrix: {{cpu: native, torch: 2.13.0}}")

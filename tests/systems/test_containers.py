@@ -118,7 +118,10 @@ def test_an_image_that_went_through_the_registry_gives_the_same_bits_everywhere(
     assert (done.cell["runtime"].split()[0], found) == ("venv", in_docker)
 
 
-@pytest.mark.parametrize("runtime", ENGINES)
+# Podman and Apptainer each take minutes to convert the image with torch.
+@pytest.mark.parametrize(
+    "runtime", [name if name == "docker" else pytest.param(name, marks=pytest.mark.slow) for name in ENGINES]
+)
 def test_a_container_has_no_secret_network_or_write_access_and_survives_crashes(
     project, site, bucket, runtime
 ):

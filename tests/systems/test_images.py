@@ -127,6 +127,7 @@ def publish(site, name, version):
         image.tag(name)
 
 
+@pytest.mark.slow
 def test_an_image_follows_its_base_and_one_that_is_here_needs_no_registry(project, site):
     def built(*options, **environment):
         found = project.image("build", *options, **environment)

@@ -280,6 +280,7 @@ def test_shards_cover_every_case_once_and_wait_for_room_in_the_queue(project, tm
     project("run", "--all", "-k", "nothing").expect(2, "-k 'nothing' is part of no case's id")
 
 
+@pytest.mark.slow
 def test_each_node_names_the_node_whose_bits_stay_odd_and_no_other(project, cluster):
     project.suite(
         """

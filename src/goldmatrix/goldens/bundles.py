@@ -84,7 +84,8 @@ def _join(own: Lock[Any], offered: Lock[Any], replace: bool, found: Imported) ->
 def _import_settings(project: Project, offered: Path, is_new: bool) -> list[str]:
     """Tolerances decide verdicts, so only a new folder takes the bundle's. Returns those that differ."""
     in_force = project.settings_file(offered.stem)
-    if not offered.is_file() or offered.read_bytes().splitlines() == in_force.read_bytes().splitlines():
+    own = in_force.read_bytes() if in_force.exists() else b""  # a project need have no known issues
+    if not offered.is_file() or offered.read_bytes().splitlines() == own.splitlines():
         return []
     if not is_new or in_force.parent == project.golden:
         return [offered.name]
