@@ -110,8 +110,8 @@ def distilgpt2():
     shutil.rmtree(FOLDER / "gpt", ignore_errors=True)
     seconds = sum(goldmatrix(command, "distilgpt2", "gpt")[1] for command in ("update-golden", "run"))
     print(f"| recording and judging distilgpt2 in two dtypes | {seconds:.0f} s of CPU time | | | 60 s |")
-    for stack in (["--cpu", "generic"], ["--gpu", "a100", "--precision", "tf32", "--emulate"]):
-        goldmatrix("run", "distilgpt2", "gpt", "--strict", *stack)
+    for stack in ("--cpu avx2", "--cpu generic", "--gpu a100 --precision tf32 --emulate"):
+        goldmatrix("run", "distilgpt2", "gpt", "--strict", *stack.split())
 
 
 FOLDER.mkdir(parents=True, exist_ok=True)
