@@ -304,3 +304,29 @@ def test_the_outliers_of_a_real_winograd_convolution_pass(inward, outward):
 
     recorded = RecordedCase(convolution, "float32")
     assert (recorded.verdict(), recorded.verdict(1.00003)) == ("new", "failed")
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [
+        (
+            lambda a, b: torch.ops.aten.triangular_solve(b, a)[0],
+            lambda a, b: torch.linalg.solve_triangular(a, b, upper=True),
+        ),
+        (lambda a, b: torch.cholesky_solve(b, a, upper=True), lambda a, b: torch.linalg.solve(a.mT @ a, b)),
+        (lambda a, b: torch.cholesky_inverse(a, upper=True), lambda a, b: torch.linalg.inv(a.mT @ a)),
+        (lambda a, b: torch.geqrf(a.mT)[0].triu(), lambda a, b: torch.linalg.qr(a.mT).R),
+    ],
+    ids=["triangular_solve", "cholesky_solve", "cholesky_inverse", "geqrf"],
+)
+def test_a_solver_has_the_same_tolerance_under_its_older_name(older, newer):
+    def recorded(solver):
+        return RecordedCase(
+            lambda t: solver((t.randn(96, 96, std=0.02) + t.tensor(np.eye(96))).triu(), t.randn(96, 3)),
+            "float32",
+        )
+
+    old, new = recorded(older), recorded(newer)
+    sigmas = [np.linalg.norm(case.envelope.spreads["output"].sigma.values()) for case in (old, new)]
+    assert 0.5 < sigmas[0] / sigmas[1] < 2
+    assert (old.verdict(), old.verdict(1.0001)) == ("new", "failed")

@@ -33,6 +33,8 @@ class Mixing(enum.IntEnum):
 
 
 _NORMALISATIONS = re.compile("(layer|batch|group|rms)_norm|softmax")
+# Some of LAPACK's routines are older than torch.linalg, and have operators outside it.
+_SOLVERS = re.compile("linalg|cholesky|triangular_solve|geqrf|ormqr")
 _NAMES = {
     Kind.EXACT: """
         _conj _conj_physical _local_scalar_dense _neg_view _reshape_alias _unsafe_index _unsafe_view abs
@@ -95,7 +97,7 @@ def kind_of(call: Call) -> Kind:
         return Kind.FORMULA
     if name in _KINDS:
         return _KINDS[name]
-    if "linalg" in name or name in ("cholesky", "cholesky_solve", "cholesky_inverse", "triangular_solve"):
+    if is_solver(call):
         return Kind.SUM if "norm" in name else Kind.MATMUL
     return Kind.FORMULA if torch.Tag.pointwise in call.operator.tags else Kind.SUM
 
@@ -199,7 +201,7 @@ def equal_terms(call: Call, factors: int) -> float:
 
 
 def is_solver(call: Call) -> bool:
-    return "linalg" in call.name
+    return bool(_SOLVERS.search(call.name))
 
 
 def product_depth(call: Call) -> float:
