@@ -330,3 +330,17 @@ def test_a_solver_has_the_same_tolerance_under_its_older_name(older, newer):
     sigmas = [np.linalg.norm(case.envelope.spreads["output"].sigma.values()) for case in (old, new)]
     assert 0.5 < sigmas[0] / sigmas[1] < 2
     assert (old.verdict(), old.verdict(1.0001)) == ("new", "failed")
+
+
+@pytest.mark.parametrize("degree", [3, 40])
+@pytest.mark.parametrize("name", [name for name in dir(torch.special) if "_polynomial_" in name])
+def test_a_polynomial_passes_at_its_roots(name, degree):
+    recorded = RecordedCase(lambda t: getattr(torch.special, name)(t.rand(5000), degree), "float32")
+    assert (recorded.verdict(), recorded.verdict(1.0001)) == ("new", "failed")
+
+
+@pytest.mark.parametrize("name", ["bessel_y0", "i1e", "modified_bessel_k0", "scaled_modified_bessel_k0"])
+def test_a_function_passes_where_its_series_cancels(name):
+    x = np.linspace(0.01, 9, 20000)
+    recorded = RecordedCase(lambda t: getattr(torch.special, name)(t.tensor(x)), "float32")
+    assert (recorded.verdict(), recorded.verdict(1.00001)) == ("new", "failed")

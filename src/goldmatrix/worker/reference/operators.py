@@ -35,6 +35,8 @@ class Mixing(enum.IntEnum):
 _NORMALISATIONS = re.compile("(layer|batch|group|rms)_norm|softmax")
 # Some of LAPACK's routines are older than torch.linalg, and have operators outside it.
 _SOLVERS = re.compile("linalg|cholesky|triangular_solve|geqrf|ormqr")
+# These sum a Chebyshev series of up to 30 terms, the first of which are several times the result.
+_SERIES = re.compile("i0|special_(i0e|i1e?|erfcx|.*modified_bessel_..)")
 _NAMES = {
     Kind.EXACT: """
         _conj _conj_physical _local_scalar_dense _neg_view _reshape_alias _unsafe_index _unsafe_view abs
@@ -140,9 +142,29 @@ def cancelled_term(call: Call) -> torch.Tensor | float | None:
         return torch.abs(arguments["grad_output"]) * (torch.abs(arguments["self"]) <= 3) / 2
     if name in ("elu", "celu"):
         return torch.le(arguments["self"], 0).double()
-    if name.endswith("_window") or name == "special_airy_ai":
+    if name.endswith("_window") or name in ("special_airy_ai", "special_bessel_y0", "special_bessel_y1"):
         return 1.0
+    if _SERIES.fullmatch(name):
+        return 4 * torch.abs(_special(call)(*_first_values(call, 1)))
+    if re.fullmatch("special_.*_polynomial_[a-z]+", name):
+        return _recurrence_terms(call)
     return 1.0 if name in ("_log_softmax", "logaddexp", "logsumexp", "logcumsumexp") else None
+
+
+def _special(call: Call) -> Any:
+    return getattr(torch.special, call.name.replace("special_", ""))
+
+
+def _first_values(call: Call, count: int) -> list[torch.Tensor]:
+    return [torch.as_tensor(value, dtype=torch.float64) for value in [*call.arguments.values()][:count]]
+
+
+def _recurrence_terms(call: Call) -> torch.Tensor:
+    """Each of the n steps subtracts lower degrees, and rounds x beside a constant, as in 2x - 1."""
+    polynomial, (x, n), step = _special(call), _first_values(call, 2), 2.0**-20
+    slope = (polynomial(x + step, n) - polynomial(x - step, n)) / (2 * step)
+    constant = n if "laguerre" in call.name else 2
+    return torch.abs(n * polynomial(x, n - 1)) + torch.abs(constant * slope)
 
 
 def narrow_depth(call: Call) -> float:
@@ -150,6 +172,8 @@ def narrow_depth(call: Call) -> float:
     arguments = call.arguments
     if re.match("nll_loss.*_forward", call.name) and arguments["reduction"]:
         return float(min(arguments["target"].numel(), 16))  # the CPU adds them in a cascade of sixteens
+    if "adaptive_avg_pool3d_backward" in call.name:  # three divisions, and up to eight windows
+        return 11
     index: Any = arguments.get("index", arguments.get("indices"))
     if not re.search("^index_add|^scatter|index_put|embedding_(dense_|bag_.*)backward", call.name):
         return 1
