@@ -344,3 +344,8 @@ def test_a_function_passes_where_its_series_cancels(name):
     x = np.linspace(0.01, 9, 20000)
     recorded = RecordedCase(lambda t: getattr(torch.special, name)(t.tensor(x)), "float32")
     assert (recorded.verdict(), recorded.verdict(1.00001)) == ("new", "failed")
+
+
+def test_a_pool_that_adds_its_windows_in_half_precision_passes():
+    recorded = RecordedCase(lambda t: functional.adaptive_avg_pool3d(t.randn(8, 8, 13, 15, 18), 2), "float16")
+    assert (recorded.verdict(), recorded.verdict(1.05)) == ("new", "failed")

@@ -172,8 +172,8 @@ def narrow_depth(call: Call) -> float:
     arguments = call.arguments
     if re.match("nll_loss.*_forward", call.name) and arguments["reduction"]:
         return float(min(arguments["target"].numel(), 16))  # the CPU adds them in a cascade of sixteens
-    if "adaptive_avg_pool3d_backward" in call.name:  # three divisions, and up to eight windows
-        return 11
+    if call.name.endswith("adaptive_avg_pool3d"):  # the CPU adds each window in the result's dtype
+        return float(arguments["self"].shape[-3:].numel() / max(1, math.prod(arguments["output_size"])))
     index: Any = arguments.get("index", arguments.get("indices"))
     if not re.search("^index_add|^scatter|index_put|embedding_(dense_|bag_.*)backward", call.name):
         return 1
