@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,9 @@ from support.workspace import Workspace
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # Or else each of the hundreds of commands would compile goldmatrix anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Under nohup, commands would inherit an ignored SIGHUP. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
