@@ -1,7 +1,6 @@
 """One audit: it runs the program, and turns its logs into the results of a run."""
 
 import dataclasses
-import datetime
 import json
 import os
 import shutil
@@ -24,7 +23,7 @@ from goldmatrix.audit.suite import save_suite, suite_file
 from goldmatrix.core.cell import PRECISIONS, Cell, Target, numbers
 from goldmatrix.core.errors import UsageError, suggest
 from goldmatrix.core.files import write_text
-from goldmatrix.core.results import AUDIT_SUITE, Audit, CellResult, Results
+from goldmatrix.core.results import AUDIT_SUITE, Audit, CellResult, Results, now
 from goldmatrix.judge import Setting
 from goldmatrix.portable.audit import AuditJob, Pass, Remark, Stack, Unchecked, Update
 from goldmatrix.portable.fingerprint import Fingerprint
@@ -54,8 +53,7 @@ def audit(
         raise UsageError(f"'{options.command[0]}' is not an executable file or a command on PATH.{hint}")
     found = Audit(command=Mask(os.environ).command(options.command))
     cell = CellResult(id="program", emulated=bool(emulated), audit=found, reason="the audit was killed")
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    results = Results(goldmatrix=__version__, started=now, suites={AUDIT_SUITE: AUDIT_SUITE}, cells=[cell])
+    results = Results(goldmatrix=__version__, started=now(), suites={AUDIT_SUITE: AUDIT_SUITE}, cells=[cell])
     with run_folder.claim(options.out, project.root) as folder:
         run_folder.save(results, folder, make_reports)
         job = AuditJob(

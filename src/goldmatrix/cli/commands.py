@@ -12,7 +12,7 @@ import typer
 
 from goldmatrix import __version__
 from goldmatrix.audit.options import AuditOptions
-from goldmatrix.cli import golden, images
+from goldmatrix.cli import golden, images, over_time
 from goldmatrix.cli.options import (
     BASELINE,
     CASES,
@@ -26,6 +26,7 @@ from goldmatrix.cli.options import (
     NODES,
     ONE_CASE,
     OUT,
+    OWN_HISTORY,
     PARTS,
     PASSING,
     PIPELINE,
@@ -42,6 +43,7 @@ from goldmatrix.cli.options import (
     TWO_SIDES,
     command,
 )
+from goldmatrix.core.errors import INTERRUPTED
 from goldmatrix.core.options import listed
 from goldmatrix.diagnose.options import CompareOptions, ExplainOptions
 from goldmatrix.goldens.options import UpdateOptions
@@ -51,8 +53,6 @@ from goldmatrix.runners.gitlab.options import PipelineOptions
 
 if TYPE_CHECKING:
     from goldmatrix.core.results import Results
-
-INTERRUPTED = 130
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -99,6 +99,7 @@ def _root(
     NODES,
     PARTS,
     REPEATING,
+    OWN_HISTORY,
 )
 def run(options: RunOptions) -> None:
     """Run the selected cells, and check their outputs."""
@@ -122,6 +123,7 @@ def run(options: RunOptions) -> None:
     GATES,
     NODES,
     REPEATING,
+    OWN_HISTORY,
 )
 def validate(options: RunOptions) -> None:
     """Test an installed PyTorch. Needs no matrix.yaml.
@@ -142,7 +144,7 @@ def _run(options: RunOptions, *, stacks: bool = False) -> None:
 
     def lead(options: RunOptions) -> int:
         results, folder = matrix_run.run(project, options, make_reports)
-        return _conclude(results, folder, stacks=stacks, note=withheld_note(project, results))
+        return _conclude(results, folder, stacks=stacks, note=withheld_note(project, results), post=True)
 
     project = Project(options)
     raise typer.Exit(on_launched_nodes(project, options, lead))
@@ -163,13 +165,13 @@ def audit_(options: AuditOptions) -> None:
         raise typer.Exit(_conclude(results, folder))
 
 
-@command(app, "report", MERGING, OUT, MATRIX)
+@command(app, "report", MERGING, OUT, MATRIX, OWN_HISTORY)
 def report(options: MergeOptions) -> None:
     """Merge runs into one, and write its reports."""
     from goldmatrix.report.files import make_reports
     from goldmatrix.run.merge import merge_runs
 
-    raise typer.Exit(_conclude(*merge_runs(options, make_reports)))
+    raise typer.Exit(_conclude(*merge_runs(options, make_reports), post=options.add_to_history))
 
 
 @app.command("job", hidden=True)
@@ -181,10 +183,13 @@ def job(folder: Path) -> None:
     raise typer.Exit(run_job(folder, make_reports, _conclude))
 
 
-def _conclude(results: "Results", folder: Path, *, stacks: bool = False, note: str = "") -> int:
+def _conclude(
+    results: "Results", folder: Path, *, stacks: bool = False, note: str = "", post: bool = False
+) -> int:
     from goldmatrix.core.console import show
     from goldmatrix.core.files import short_path
     from goldmatrix.report.terminal import show_results
+    from goldmatrix.report.webhook import post_news
     from goldmatrix.run.own_files import HTML_FILE, MARKDOWN_FILE
 
     show_results(results, short_path(folder), stacks=stacks)
@@ -193,6 +198,8 @@ def _conclude(results: "Results", folder: Path, *, stacks: bool = False, note: s
     show(f"Report: {short_path(folder / HTML_FILE)}")
     if stacks:
         show(f"For a pull request: {short_path(folder / MARKDOWN_FILE)}")
+    if post and (problem := post_news(results, str(folder / HTML_FILE))):
+        show(problem, stderr=True)
     return INTERRUPTED if results.interrupted else results.exit_code
 
 
@@ -286,6 +293,9 @@ def compare(options: CompareOptions) -> None:
     if are_audits(options):
         raise typer.Exit(show_audit_comparison(compare_audits(options)))
     raise typer.Exit(show_run_pairs(*compare_runs(options)))
+
+
+over_time.add_commands(app)
 
 
 @command(app, "plan", MODE, STACKS, MATRIX, JSON)

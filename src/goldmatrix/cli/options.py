@@ -83,6 +83,7 @@ MERGING = {
     "expect": one(
         Path, "--expect", "FILE", "What 'plan --json' printed. A cell of it with no result is exit 3."
     ),
+    "add_to_history": flag("--add-to-history", "Add the merged run to the history, and post what is new."),
 }
 PREFIX = {"prefix": one(Path, "--prefix", "DIR", "Refuse a torch that is not installed below this folder.")}
 BASELINE = {
@@ -171,6 +172,39 @@ PROGRAM = {
     "gpu": one(str, "--gpu", "NAME", "For --emulate: the GPU, such as a100."),
     "emulate": flag("--emulate", "Compute products on the CPU as the tensor cores of --gpu would."),
     "precision": one(str, "--precision", "MODE", "For --emulate: start in strict, tf32conv or tf32."),
+}
+HISTORY = {"history": one(str, "--history", "URL_OR_DIR", "The history: s3://BUCKET/PREFIX or a folder.")}
+OWN_HISTORY = {**HISTORY, "no_history": flag("--no-history", "Neither read the history, nor add to it.")}
+REVIEWING = {
+    "runs": Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[RUN...]", help="Runs, or folders of runs. Default: the matrix's history."),
+    ],
+    "add": flag("--add", "Add these runs to the history."),
+    "since": one(str, "--since", "DATE", "Read only the runs from this day on, such as 2026-03-31."),
+    "cell": many("--cell", "ID", "Only these cells."),
+    "keyword": many(
+        "-k", "TEXT", "Only the cases whose id contains this. The page then shows their margins."
+    ),
+    "html": one(Path, "--html", "FILE", "The page. Default, without --json: runs/history.html."),
+}
+BUILDS = {
+    "torch": many("--torch", "A..B", "Search these releases: 2.1.2..2.13.0, or a list. One value selects."),
+    "python": many("--python", "PATH", "Search these interpreters, in the order given."),
+    "module": many("--module", "NAME", "Search these modules, in the order given. GCC,PyTorch/2.1 is one."),
+    "install": many("--install", "A,B,C", "Search these installs of the matrix, in the order given."),
+    "cudnn": many("--cudnn", "A..B", "Search these cuDNN versions: a range, or a list. One value selects."),
+    "nccl": many("--nccl", "A..B", "Search these NCCL versions: a range, or a list. One value selects."),
+    "commit": one(str, "--commit", "A..B", "Search these commits of a source cell's repository."),
+    "tries": one(
+        int, "--tries", "N", "Call a build good only after N runs, for a rare failure.", min=1, max=1000
+    ),
+    "out": one(Path, "--out", "DIR", "The folder for all of its runs. Default: a new one in runs/."),
+    "resume": flag("--resume", "Go on with the search in RUN, or with the newest one."),
+    "runs": JOBS["runs"],
+    **{name: STACKS[name] for name in ("cell", "runner", "build", "cuda", "rocm", "partition")},
+    **{name: INSTALLED[name] for name in ("device", "imports")},
+    "here": JOBS["here"],
 }
 JSON = {"json": flag("--json", "Print JSON.")}
 

@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import ClassVar
 
+INTERRUPTED = 130  # the exit code
+
 
 class GoldmatrixError(Exception):
     exit_code: ClassVar[int]

@@ -54,6 +54,8 @@ class ProjectOptions(Options):
     matrix: Path | None = None
     golden: Path | None = None
     store: str | None = None
+    history: str | None = None
+    no_history: bool = False
     pass_env: Sequence[str] = ()
 
 

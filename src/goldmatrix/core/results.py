@@ -1,6 +1,9 @@
 """results.json: all that a run found out. The reports are made from it alone."""
 
+import datetime
+import hashlib
 import math
+import secrets
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -18,6 +21,7 @@ from pydantic import (
 from goldmatrix.core.cell import Changes, changes
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import read_text, write_text
+from goldmatrix.core.findings import Findings
 from goldmatrix.core.repeats import Kind, Repeats
 from goldmatrix.portable.arithmetic import BOUND_SUFFIX
 from goldmatrix.portable.fingerprint import Fingerprint
@@ -258,6 +262,8 @@ class CellResult(_Record):
     emulated: bool = False
     runner: str = ""
     node: str = ""  # under --each-node, which adds @node to the id
+    host: str = ""  # the machine that ran it
+    cases_by_host: dict[str, list[str]] = {}  # if its jobs ran on several
     # Such as 2/4, until the shards are merged.
     shard: Annotated[str, StringConstraints(pattern=r"^([1-9][0-9]{0,3}/[1-9][0-9]{0,3})?$")] = ""
     selection: str = ""  # a digest of the cases that the shards share out
@@ -294,6 +300,11 @@ class CellResult(_Record):
     @property
     def planned_id(self) -> str:
         return self.id.removesuffix(f"@{self.node}")
+
+    @property
+    def hosts(self) -> dict[str, list[str]]:
+        """The cases that each machine judged."""
+        return self.cases_by_host or {self.host: [case.id for case in self.cases]}
 
     def counts(self, suite: str | None = None) -> Counter[Verdict]:
         return Counter(case.verdict for case in self.cases if suite in (None, case.suite))
@@ -374,7 +385,11 @@ class OddNode(_Record):
 class Results(_Record):
     format: int = FORMAT
     goldmatrix: str = ""
+    id: str = ""
+    parts: list[str] = []  # the ids of the runs that were merged into this one
+    commit: str = ""  # of the project. "+" and a digest stand for uncommitted edits
     started: str = ""
+    finished: str = ""
     seconds: float = 0.0
     interrupted: bool = False
     gates: Gates = Gates()
@@ -384,6 +399,7 @@ class Results(_Record):
     blame: list[Blame] = []
     odd_nodes: list[OddNode] = []
     downloaded_bytes: int = 0
+    history: Findings | None = None  # what its history says of this run; with no runs if it was not read
 
     @property
     def exit_code(self) -> int:
@@ -391,6 +407,12 @@ class Results(_Record):
             return 3
         statuses = {cell.status for cell in self.cells}
         return 1 if "failed" in statuses else 0 if statuses == {"passed"} else 3
+
+    @property
+    def identity(self) -> str:
+        """Its id. A run of goldmatrix 0.1.0 has none, and gets one from its times."""
+        times = f"{self.started} {self.seconds} {[(cell.id, cell.seconds) for cell in self.cells]}"
+        return self.id or hashlib.sha256(times.encode()).hexdigest()[:12]
 
     def save(self, folder: Path) -> None:
         write_text(folder / FILE_NAME, self.model_dump_json(indent=1) + "\n")
@@ -408,6 +430,14 @@ class Results(_Record):
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))
             raise UsageError(f"{path}: not the results of a run: {place} {fault['msg']}.") from None
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
 
 
 class _Header(_Record):

@@ -14,7 +14,7 @@ from goldmatrix.goldens.options import DiffOptions
 from goldmatrix.judge import Judge, envelope_among
 from goldmatrix.portable.envelope import Envelope
 from goldmatrix.project.project import Project
-from goldmatrix.store import REFERENCE, Entry, Golden, History, Locks, Reference, Stored
+from goldmatrix.store import REFERENCE, Entry, GitHistory, Golden, Locks, Reference, Stored
 
 # A reference belongs to no target. It is measured by the limits of plain IEEE arithmetic.
 _STRICTEST = Target("x86-generic", "strict")
@@ -43,7 +43,7 @@ class Revised:
 
 
 def diff(project: Project, options: DiffOptions) -> list[Revised]:
-    history = History(project.golden)
+    history = GitHistory(project.golden)
     with tempfile.TemporaryDirectory(prefix="goldmatrix-") as scratch:
         folders = [Path(scratch, "old"), Path(scratch, "new")]
         revisions = _revisions(history, options)
@@ -59,7 +59,7 @@ def diff(project: Project, options: DiffOptions) -> list[Revised]:
             raise UsageError(text) from None
 
 
-def _revisions(history: History, options: DiffOptions) -> list[str]:
+def _revisions(history: GitHistory, options: DiffOptions) -> list[str]:
     """Reads the revisions as git diff does. If there is only one, the other side is the work tree."""
     given = list(options.revisions) or ["HEAD"]
     if len(given) == 1 and ".." in given[0]:

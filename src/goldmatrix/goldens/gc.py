@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from goldmatrix.core.errors import UsageError
 from goldmatrix.goldens.options import GcOptions
 from goldmatrix.project.project import Project
-from goldmatrix.store import History
+from goldmatrix.store import GitHistory
 
 
 @dataclass
@@ -25,7 +25,7 @@ class PackUsage:
 
 def collect_garbage(project: Project, options: GcOptions) -> PackUsage:
     since = datetime.datetime.now(datetime.UTC) - datetime.timedelta(options.grace)
-    store, history = project.archive.store, History(project.golden)
+    store, history = project.archive.store, GitHistory(project.golden)
     pinned = history.pinned_packs(since)
     known = pinned | history.once_pinned_packs()
     # The store is listed after the slow search of git, so a pack that was uploaded meanwhile counts as young.

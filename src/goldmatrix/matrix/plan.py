@@ -15,6 +15,7 @@ from goldmatrix.matrix.runner import Runner
 from goldmatrix.matrix.schema import MatrixFile
 from goldmatrix.matrix.select import Selector
 from goldmatrix.matrix.tables import Tables
+from goldmatrix.matrix.variant import VARIANT_FILE, Variant
 
 # A cell that is sent to several runners is copied for each of them, with the id CELL+RUNNER.
 _ON_RUNNER = "+"
@@ -39,8 +40,9 @@ class Listing:
 
 class Matrix:
     def __init__(self, path: Path) -> None:
-        self.document = yamlfile.load(path, MatrixFile)
-        self.settings = self.document.model
+        variant = Variant.load(path) if path.name == VARIANT_FILE else None
+        self.document = variant.document() if variant else yamlfile.load(path, MatrixFile)
+        self.settings, self.root = self.document.model, variant.root if variant else path.parent.resolve()
         self.tables = Tables(self.settings)
         self._expansion = Expansion(self.document, self.tables)
 

@@ -14,6 +14,9 @@ from goldmatrix.portable.secrets import withheld
 
 _DISTINCT = BeforeValidator(values.distinct_in_any_case)
 
+# GitLab would take a bare number for seconds, and "m" for minutes.
+_LIFETIME = r"never|([1-9]\d{0,3} ?(h|hrs?|hours?|d|days?|weeks?|mos?|months?|yrs?|years?) ?)+"
+
 
 class Axes(Section):
     gpu: Words[GpuName] = ()
@@ -219,6 +222,8 @@ class Images(Section):
     """The package index. Default: pip's own setting."""
     torch_index: values.Url = ""
     """A mirror of https://download.pytorch.org/whl."""
+    cpu_from_pypi: bool = False
+    """If no index has a CPU cell's wheel, take PyPI's. It brings several GB of GPU libraries."""
     wheels: str = ""
     """Install from this folder of wheels, with no index."""
 
@@ -242,6 +247,15 @@ class Worker(Section):
     """Seconds for one case's reference and envelopes."""
 
 
+class GitLab(Section):
+    expire_in: Annotated[
+        str,
+        AfterValidator(str.lower),
+        values.shaped(_LIFETIME, "a time with its unit, such as 30 days, or never"),
+    ] = ""
+    """How long GitLab keeps the jobs' artifacts. Default: 2 weeks, but its own for reports."""
+
+
 class Facts(Section):
     gpus: dict[Annotated[str, values.shaped(r"\w[\w -]{0,40}", "a GPU's name, such as rtx4080")], Gpu] = (
         Field(default_factory=dict)
@@ -257,6 +271,8 @@ class MatrixFile(Facts):
     format: Annotated[int, format_up_to(1)] = 1
     store: str = ""
     """s3://BUCKET/PREFIX or a folder. Default: packs/ in the golden folder."""
+    history: str = ""
+    """s3://BUCKET/PREFIX or a folder, to which each run adds its summary. Default: none."""
     suites: Words[str] = ("smoke",)
     """Built-in suites, names of files in suites/, or paths."""
     matrix: Annotated[Many[Block], Field(min_length=1)]
@@ -269,6 +285,7 @@ class MatrixFile(Facts):
     runners: dict[RunnerName, Runner] = Field(default_factory=dict)
     """Where cells run. A cell goes to the first one that matches it."""
     worker: Worker = Field(default_factory=Worker)
+    gitlab: GitLab = Field(default_factory=GitLab)
 
     def paths(self) -> dict[Location, str]:
         """The files and folders that must exist, by their place in the file."""

@@ -91,6 +91,13 @@ class Tables:
         gpu = self.gpus[key]
         return gpu.architecture or "sm" + gpu.capability.replace(".", "")
 
+    def versions(self, axis: str) -> set[str]:
+        """The known releases of torch, or the versions of cudnn or nccl that their wheels pin."""
+        rows = _built_in_releases() | self._added_releases
+        if axis == "torch":
+            return {".".join(map(str, release)) for release in rows}
+        return {getattr(wheel, axis) for row in rows.values() for wheel in row.wheels.values()} - {""}
+
     def release(self, torch: str) -> ReleaseFacts | None:
         return self._added_releases.get(release_of(torch)) or _built_in_releases().get(release_of(torch))
 

@@ -12,6 +12,7 @@ from goldmatrix.core.options import ProjectOptions
 from goldmatrix.core.results import ACCEPTANCE_SUITE
 from goldmatrix.judge import KnownIssue, KnownIssues
 from goldmatrix.matrix import Images, Worker
+from goldmatrix.project.history import find_history
 from goldmatrix.project.settings import Settings
 from goldmatrix.project.suites import NoSuiteError, find_suites
 from goldmatrix.runners.local.provisioner import Provisioner
@@ -29,6 +30,7 @@ class Project(Settings):
         self.shipped_locks = None if writing else Locks(shipped("acceptance"))
         packs = [] if writing else [shipped("acceptance") / "packs"]
         self.archive = Archive(self.golden, self._store(), cache_folder() / "packs", packs)
+        self.history = find_history(options, self.matrix)
 
     def _known_issues(self, path: Path) -> dict[str, KnownIssue]:
         """The keys say where each entry stands in the file."""

@@ -15,7 +15,7 @@ from goldmatrix.store import SETTINGS, require_whole
 class Settings:
     def __init__(self, options: ProjectOptions, *, writing: bool = False) -> None:
         self.matrix = find_matrix(options.matrix)
-        self.root = self.matrix.document.path.parent.resolve() if self.matrix else Path.cwd()
+        self.root = self.matrix.root if self.matrix else Path.cwd()
         self.tables = self.matrix.tables if self.matrix else Tables()
         self.golden = options.golden or Path(os.path.relpath(self.root / "golden"))
         uses_shipped = not (writing or options.golden or self.matrix or self.golden.exists())

@@ -9,6 +9,7 @@ from goldmatrix.report import summary, wording
 from goldmatrix.report.audit import audit_sections
 from goldmatrix.report.build_verdict import build_verdicts
 from goldmatrix.report.failure_groups import failure_groups
+from goldmatrix.report.history import history_headline, history_items
 from goldmatrix.report.repeats import odd_gpus, repeats_summary
 from goldmatrix.report.stack import stack_facts
 from goldmatrix.report.wording import details
@@ -27,6 +28,11 @@ def _blocks(results: Results, run: str) -> Iterator[str]:
     yield f"## goldmatrix: {summary.headline(results)}"
     if any(cell.emulated for cell in results.cells):
         yield f"**{summary.EMULATED}**"
+    if results.history:
+        yield f"**{_text(history_headline(results.history))}**"
+        yield from (
+            _fenced(title, *lines) for _, title, lines in history_items(results.history, _MOST_FAILURES)
+        )
     heading, *rows = summary.cell_rows(results)
     yield _table(heading, sorted(rows, key=lambda row: _ORDER.index(row[-1]))[:_MOST_CELLS])
     yield from _more(len(rows) - _MOST_CELLS, "cell")

@@ -10,6 +10,7 @@ from goldmatrix.report.audit import audit_sections
 from goldmatrix.report.build_verdict import build_verdicts
 from goldmatrix.report.failure_groups import failure_groups
 from goldmatrix.report.figures import largest_figures, shared_texts
+from goldmatrix.report.history import history_headline, show_history
 from goldmatrix.report.repeats import odd_gpus, repeats_summary
 from goldmatrix.report.stack import stack_facts
 from goldmatrix.report.wording import details, heading
@@ -21,6 +22,9 @@ _MOST_FIGURES = 30
 
 def show_results(results: Results, run: str, *, stacks: bool = False) -> None:
     """``run`` is the run's folder. ``stacks`` adds what each cell ran on."""
+    if results.history:
+        show()
+        show_history(results.history, _MOST_NOTES)
     _show_figures(results)
     _show_failures(results, run)
     for sentence, cases in list(summary.culprits(results))[:_MOST_NOTES]:
@@ -42,6 +46,8 @@ def show_results(results: Results, run: str, *, stacks: bool = False) -> None:
         show(summary.EMULATED)
     if results.not_selected:
         show(summary.not_selected(results.not_selected))
+    if results.history:  # again, since its first line has scrolled away by now
+        show(history_headline(results.history))
     colour = COLOURS[summary.overall(results).replace("unrun", "incomplete")]
     show(f"{summary.headline(results)}, in {results.seconds:.1f} s", colour)
 

@@ -1,7 +1,6 @@
 """The main job: select cells, run or submit each, judge it, and write the results."""
 
 import dataclasses
-import datetime
 import functools
 import re
 import threading
@@ -13,7 +12,7 @@ from goldmatrix import __version__
 from goldmatrix.core.cell import Cell
 from goldmatrix.core.errors import UnavailableError, UsageError
 from goldmatrix.core.progress import Progress
-from goldmatrix.core.results import CELLS_FOLDER, NOT_REACHED, CellResult, Gates, Results
+from goldmatrix.core.results import CELLS_FOLDER, NOT_REACHED, CellResult, Gates, Results, new_id, now
 from goldmatrix.core.sentences import counted, tally
 from goldmatrix.judge.blame import blame
 from goldmatrix.portable.arithmetic import Arithmetic
@@ -25,6 +24,7 @@ from goldmatrix.run.attribution import Attribution
 from goldmatrix.run.baseline import baseline_of, find_baseline
 from goldmatrix.run.cell_run import CellRun
 from goldmatrix.run.context import RunContext
+from goldmatrix.run.history_stage import consult_history
 from goldmatrix.run.jobs.dispatch import Dispatch, require_no_live_jobs
 from goldmatrix.run.jobs.odd_nodes import on_each_node
 from goldmatrix.run.options import RunOptions
@@ -36,8 +36,9 @@ from goldmatrix.runners.local import worker_cache
 from goldmatrix.runners.local.concurrent_cells import ConcurrentCells
 from goldmatrix.runners.local.provisioner import stack_key
 from goldmatrix.runners.local.workers import CellWorkers
+from goldmatrix.runners.nodes import node_name
 from goldmatrix.runtimes import Runtime, Say
-from goldmatrix.store import Locks
+from goldmatrix.store import Locks, commit_of
 
 
 def run(
@@ -53,6 +54,7 @@ def run(
     start, suites = time.monotonic(), project.suites(options.suite, validating=options.is_validation)
     if wants_repeats(options):  # an earlier job may have judged a case, and not repeated it
         options = dataclasses.replace(options, done=frozenset())
+    history = project.history if recording is None else None
     # It is read first, since this run may replace runs/latest, or the very folder.
     baseline = find_baseline(options.baseline) if options.baseline else None
     reference_python = find_reference_python(options.reference_python)
@@ -66,6 +68,7 @@ def run(
 
         def save() -> None:
             results.seconds = seconds_before + time.monotonic() - start
+            results.finished = now()
             results.downloaded_bytes = project.archive.downloaded_bytes
             run_folder.save(results, folder, make_reports)
 
@@ -95,6 +98,9 @@ def run(
         finally:
             results.blame = blame(results.cells, project.tables)
             save()
+        if history:
+            results.history = consult_history(history, results, folder, add=True)
+            run_folder.save(results, folder, make_reports)
         if references.has_measured:
             worker_cache.trim()
         if options.slim:
@@ -129,7 +135,9 @@ def _plan(
     named = project.named_suites()
     results = Results(
         goldmatrix=__version__,
-        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        id=new_id(),
+        commit=commit_of(project.root),
+        started=now(),
         gates=Gates(require_golden=options.require_golden, strict=options.strict, exact=options.exact),
         suites={name: name if named.get(name) == path else str(path) for name, path in suites.items()},
         cells=[_not_yet_run(project, options, assignment) for assignment in assignments],
@@ -219,6 +227,7 @@ def _not_yet_run(project: Project, options: RunOptions, assignment: Assignment) 
         emulated=cell.emulated,
         runner=assignment.runner_name,
         node=assignment.node,
+        host="" if assignment.is_submitted or assignment.obstacle else node_name(),
         shard=options.shard,
         baseline=options.baseline,
         reference_python=options.reference_python,

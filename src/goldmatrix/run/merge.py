@@ -8,19 +8,30 @@ from goldmatrix import __version__
 from goldmatrix.core.cell import AXES
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import read_text
-from goldmatrix.core.results import FILE_NAME, CellResult, Gates, Results
+from goldmatrix.core.results import FILE_NAME, CellResult, Gates, Results, new_id, now
 from goldmatrix.judge.blame import blame
 from goldmatrix.matrix import Tables, find_matrix
+from goldmatrix.project.history import find_history, require_history
 from goldmatrix.run import run_folder
+from goldmatrix.run.history_stage import consult_history
 from goldmatrix.run.options import MergeOptions
 from goldmatrix.run.shards import joined
+
+_RUN_TWICE = (
+    "Several of these runs judged the same cases, and one that failed in any has failed here. "
+    "'goldmatrix history RUN...' shows what changed between them."
+)
 
 
 def merge_runs(options: MergeOptions, make_reports: run_folder.ReportMaker) -> tuple[Results, Path]:
     """Returns the results and the folder of the merged run."""
+    matrix = find_matrix(options.matrix)
+    history = find_history(options, matrix)
+    if options.add_to_history:
+        require_history(history)
     expected = _expected(options.expect) if options.expect else []
     runs, damage = [], []
-    for path in (path for given in options.runs for path in _runs_in(given, bool(expected))):
+    for path in (path for given in options.runs for path in run_folder.runs_in(given, bool(expected))):
         try:
             runs.append(run_folder.load(path))
         except UsageError as error:
@@ -36,13 +47,18 @@ def merge_runs(options: MergeOptions, make_reports: run_folder.ReportMaker) -> t
         pieces.setdefault(cell.id, []).append(cell)
     missing = {cell.id: [cell] for cell in expected}
     cells = [joined(found or missing[cell_id], gates) for cell_id, found in pieces.items()]
+    for cell in (cell for cell in cells if _is_run_twice(pieces[cell.id])):
+        cell.notes.append(_RUN_TWICE)
     names = Counter(cell.name for cell in cells)
     for cell in (cell for cell in cells if names[cell.name] > 1):
         cell.name = ""  # reports then use its id, which is unique
-    matrix = find_matrix(options.matrix)
     merged = Results(
         goldmatrix=__version__,
-        started=min((part.started for part in parts), default=""),
+        id=new_id(),
+        parts=list(dict.fromkeys(i for part in parts for i in part.parts or [part.identity])),
+        commit=max(parts, key=lambda part: part.started).commit if parts else "",
+        started=min((part.started for part in parts), default=now()),
+        finished=now(),
         seconds=sum(part.seconds for part in parts),
         gates=gates,
         suites={name: path for part in parts for name, path in part.suites.items()},
@@ -56,15 +72,15 @@ def merge_runs(options: MergeOptions, make_reports: run_folder.ReportMaker) -> t
         for _, source in runs:
             run_folder.take_tensors(source, folder)
         run_folder.save(merged, folder, make_reports)
+        if history:
+            merged.history = consult_history(history, merged, folder, add=options.add_to_history)
+            run_folder.save(merged, folder, make_reports)
     return merged, folder
 
 
-def _runs_in(given: Path, may_be_empty: bool) -> list[Path]:
-    """A run, or the runs in a folder."""
-    if not given.is_dir() or (given / FILE_NAME).exists():
-        return [given.resolve() if given.is_symlink() else given]  # runs/latest will soon be the merged one
-    found = sorted({path.parent.resolve() for path in given.glob(f"*/{FILE_NAME}")})
-    return found if found or may_be_empty else [given]
+def _is_run_twice(pieces: list[CellResult]) -> bool:
+    ids = [case.id for piece in pieces if not piece.shard for case in piece.cases]
+    return len(set(ids)) < len(ids)
 
 
 def _expected(path: Path) -> list[CellResult]:

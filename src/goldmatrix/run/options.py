@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from goldmatrix.core.options import Keywords, Options, options_class
+from goldmatrix.core.options import Keywords, ProjectOptions, options_class
 from goldmatrix.project.options import CellOptions
 
 
@@ -57,8 +57,8 @@ class RunOptions(CellOptions, Keywords):
 
 
 @options_class
-class MergeOptions(Options):
+class MergeOptions(ProjectOptions):
     runs: Sequence[Path]
     expect: Path | None = None
     out: Path | None = None
-    matrix: Path | None = None
+    add_to_history: bool = False

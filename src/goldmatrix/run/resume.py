@@ -22,7 +22,7 @@ from goldmatrix.store import SETTINGS, Locks
 
 FORMAT = 1
 # These options affect no verdict, so a resumed run may change them.
-_FREE = ("resume", "out", "runs", "reason", "by", "dry_run")
+_FREE = ("resume", "out", "runs", "reason", "by", "dry_run", "history", "no_history")
 
 Resumable = TypeVar("Resumable", bound=RunOptions)
 
@@ -36,16 +36,21 @@ class _Asked(BaseModel):
     basis: dict[str, str]  # what the verdicts depend on, with digests
 
 
-def resumed(given: Resumable, command: str) -> Resumable:
-    """With --resume, returns the earlier run's options, and changes to the folder in which it began."""
+def resumed(given: Resumable, command: str, latest: Path | None = None) -> Resumable:
+    """With --resume, returns the earlier run's options, and changes to the folder in which it began.
+
+    ``latest`` is the default folder of a command that makes several runs.
+    """
     if not given.resume:
         if given.runs:
             raise UsageError(f"'{given.runs[0]}' is no option. Only --resume takes a run's folder.")
         return given
     if len(named := [*given.runs, *filter(None, [given.out])]) > 1:
         raise UsageError("--resume takes one run.")
-    latest = (given.matrix.parent if given.matrix else Path()) / "runs" / "latest"
-    folder = run_folder.load(named[0] if named else latest)[1].resolve()
+    usual = latest or (given.matrix.parent if given.matrix else Path()) / "runs" / "latest"
+    folder = run_folder.folder_of(named[0] if named else usual).resolve()
+    if not (latest or (folder / REQUEST_FILE).exists()):
+        run_folder.load(named[0] if named else usual)  # it says what is wrong, if this is no run at all
     asked = _load(folder)
     if asked.command != command:
         raise UsageError(f"{short_path(folder)} is resumed by 'goldmatrix {asked.command} --resume'.")
@@ -93,11 +98,18 @@ def carry_over(earlier: Results, results: Results, submitted: Collection[str]) -
         if (cell.complete or cell.status == "failed") and not cell.jobs:
             now[cell.id] = cell
     results.cells, results.started, results.seconds = list(now.values()), earlier.started, earlier.seconds
+    results.id = earlier.id
+
+
+def is_update(run: Path) -> bool:
+    with contextlib.suppress(OSError, ValidationError):
+        return _Asked.model_validate_json((run / REQUEST_FILE).read_bytes()).command == "update-golden"
+    return False
 
 
 def _basis(project: Project, suites: Mapping[str, Path], command: str) -> dict[str, str]:
     files = [*suites.values(), *map(project.settings_file, SETTINGS)]
-    if command == "run":  # an update judges everything again when it records
+    if command != "update-golden":  # an update judges everything again when it records
         locks = Locks(project.golden).names()
         files += [project.golden / target / f"{suite}.lock" for target, suite in locks if suite in suites]
     contents = {}
@@ -105,7 +117,9 @@ def _basis(project: Project, suites: Mapping[str, Path], command: str) -> dict[s
         with contextlib.suppress(OSError):  # whatever reads it will say what is wrong
             contents[short_path(path.resolve())] = path.read_bytes()
     if matrix := project.matrix:  # but not its runners, whose time limit may be what went wrong
-        contents[str(matrix.document.path)] = matrix.settings.model_dump_json(exclude={"runners"}).encode()
+        contents[str(matrix.document.path)] = matrix.settings.model_dump_json(
+            exclude={"runners", "history"}
+        ).encode()
     return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in contents.items()}
 
 

@@ -62,6 +62,14 @@ def folder_of(given: Path) -> Path:
     return given.parent if given.name == FILE_NAME else given
 
 
+def runs_in(given: Path, may_be_empty: bool) -> list[Path]:
+    """A run, or the runs in a folder."""
+    if not given.is_dir() or (given / FILE_NAME).exists():
+        return [given.resolve() if given.is_symlink() else given]  # runs/latest may soon be another run
+    found = sorted({path.parent.resolve() for path in given.glob(f"*/{FILE_NAME}")})
+    return found if found or may_be_empty else [given]
+
+
 def load_cases(given: Path) -> tuple[Results, Path]:
     """For a command that needs the cases' code or outputs."""
     results, folder = load(given)

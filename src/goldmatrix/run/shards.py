@@ -25,8 +25,13 @@ def joined(pieces: Sequence[CellResult], gates: Gates) -> CellResult:
             notes.append(f"Its jobs ran on different stacks: {moves(moved)}.")
         cases |= {case.id: case for case in own if not (case.id in cases and gates.fail(cases[case.id]))}
     unjudged = {u.id: u for piece in pieces for u in piece.unjudged if u.id not in cases}
+    hosts = {i: host for piece in pieces for host, ids in piece.hosts.items() for i in ids}
+    by_host: dict[str, list[str]] = {}
+    for case_id in cases:
+        by_host.setdefault(hosts[case_id], []).append(case_id)
     whole = {
         "shard": "",
+        "cases_by_host": by_host if len(by_host) > 1 else {},
         "cases": list(cases.values()),
         "unjudged": list(unjudged.values()),
         "complete": not problems,

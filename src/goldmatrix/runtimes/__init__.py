@@ -6,6 +6,7 @@ from goldmatrix.runtimes.engines.base import Builder, Container, Engine
 from goldmatrix.runtimes.engines.docker_engine import Docker
 from goldmatrix.runtimes.engines.podman import Podman
 from goldmatrix.runtimes.images.checkout import Checkout
+from goldmatrix.runtimes.images.commits import commits_between
 from goldmatrix.runtimes.images.pip_recipe import PipRecipe
 from goldmatrix.runtimes.images.provider import ImageProvider, Recipe, image_name, known_content, recipe_of
 from goldmatrix.runtimes.images.requirements import with_requirements

@@ -30,6 +30,7 @@ class Index:
     url: str = ""
     torch: str = ""  # a mirror of PyTorch's
     folder: Path | None = None  # take everything from here, with no index
+    cpu_from_pypi: bool = False  # a wheel for CUDA may stand in for one that is only for the CPU
 
     @property
     def ingredients(self) -> Mapping[str, str]:
@@ -73,6 +74,7 @@ class Packages:
             "swaps": self.wheel.swaps,
             "requirements": describe_requirements(self.requirements),
             **self.index.ingredients,
+            **({"or": "the plain version"} if self._may_take_plain else {}),
         }
 
     def fetch(self, pip: Sequence[str], system: str, machine: str, log: Path) -> None:
@@ -106,9 +108,13 @@ class Packages:
         else:
             plain_is_right = self.wheel.on_pypi and (machine == "x86_64" or numbers(version) >= (2, 11))
         attempts = [[exact], [plain]] if plain_is_right else [[exact]]
-        if self.index.folder:
-            return attempts
-        return [*attempts, [exact, *self.torch_index]]
+        if not self.index.folder:
+            attempts.append([exact, *self.torch_index])
+        return [*attempts, [plain]] if self._may_take_plain and not plain_is_right else attempts
+
+    @property
+    def _may_take_plain(self) -> bool:
+        return self.index.cpu_from_pypi and self.wheel.variant == "cpu" and not self.built
 
     @property
     def torch_index(self) -> list[str]:

@@ -3,18 +3,18 @@
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from goldmatrix.core.errors import UnavailableError, UsageError
+from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.files import replacing, scratch_folder
 from goldmatrix.portable.tensors import Tensor
 from goldmatrix.store import packs
 from goldmatrix.store.base import SHARED, FolderStore, LostError, Store, file_name
-from goldmatrix.store.history import mark_for
+from goldmatrix.store.bucket import folder_at, is_bucket
+from goldmatrix.store.git import mark_for
 from goldmatrix.store.locks import Stored
 from goldmatrix.store.s3 import S3Store
 
@@ -26,14 +26,9 @@ Result = TypeVar("Result")
 
 
 def open_store(location: str, relative_to: Path) -> Store:
-    scheme, separator, rest = location.partition("://")
-    if scheme.lower() == "file" or not (separator or re.match(r"\s*s3[:/]", location, re.IGNORECASE)):
-        return FolderStore(relative_to / Path(rest or location).expanduser())
-    if scheme.lower() != "s3" or not separator:
-        raise UsageError(
-            "the store must be s3://BUCKET/PREFIX or a folder. Give a server's address in AWS_ENDPOINT_URL."
-        )
-    return S3Store(location)
+    return (
+        S3Store(location) if is_bucket(location, "store") else FolderStore(folder_at(location, relative_to))
+    )
 
 
 class Archive:

@@ -4,6 +4,7 @@ import math
 from typing import Any, get_args
 
 from goldmatrix.core.cell import DEFAULT_THREADS
+from goldmatrix.core.findings import Findings
 from goldmatrix.core.results import HISTOGRAM_EDGES, CaseResult, CellResult, Comparison, Results, Verdict
 from goldmatrix.core.sentences import LOOKS_LIKE_TF32, fault_line, moves, some, tally, title
 from goldmatrix.report import summary, wording
@@ -11,6 +12,7 @@ from goldmatrix.report.audit import audit_sections
 from goldmatrix.report.build_verdict import build_verdicts
 from goldmatrix.report.differences import kind_sentence
 from goldmatrix.report.failure_groups import FailureGroup, failure_groups
+from goldmatrix.report.history import history_headline, history_items
 from goldmatrix.report.repeats import odd_gpus, repeats_summary
 from goldmatrix.report.stack import stack_facts
 
@@ -18,7 +20,7 @@ Data = dict[str, Any]
 
 # Further failures get only a row in the table. With a card each, a page could reach 100 MB.
 _MOST_CARDS, _FEWEST_IN_A_GROUP = 2000, 5
-_MOST_REMARKS = 200
+_MOST_REMARKS, _MOST_NEWS = 200, 10
 _VERDICTS = get_args(Verdict)
 # The most severe first.
 _CAUSES = {
@@ -53,6 +55,7 @@ def content(results: Results, run: str) -> Data:
         "status": summary.overall(results),
         "about": f"{results.started}, {results.seconds:,.0f} s, goldmatrix {results.goldmatrix}",
         "emulated": summary.EMULATED if any(cell.emulated for cell in results.cells) else "",
+        "history": results.history and _history(results.history),
         "notSelected": summary.not_selected(results.not_selected) if results.not_selected else "",
         "cells": [_cell(cell) | {"rows": own} for cell, own in zip(results.cells, rows, strict=True)],
         "gpus": [(status, heading, "\n".join(lines)) for status, heading, lines in odd_gpus(results)],
@@ -72,6 +75,11 @@ def content(results: Results, run: str) -> Data:
         "verdicts": [*_VERDICTS, "unjudged"],
         "texts": list(texts),
     }
+
+
+def _history(found: Findings) -> Data:
+    items = [(status, title, "\n".join(lines)) for status, title, lines in history_items(found, _MOST_NEWS)]
+    return {"headline": history_headline(found), "items": items}
 
 
 def _cell(cell: CellResult) -> Data:

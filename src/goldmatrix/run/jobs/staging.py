@@ -32,6 +32,7 @@ def stage(context: RunContext, assignment: Assignment, say: Say) -> Submission:
         cell=[cell.id],
         runner=[assignment.runner_name],
         here=True,
+        no_history=True,
         each_gpu=context.options.each_node and cell.needs_gpu,
         runtime=runtime,
         **{name: getattr(context.options, name) for name in _KEPT_OPTIONS},

@@ -1,7 +1,6 @@
 """The stage that follows a cell's run: it repeats the cases, looks closer at odd ones, and blames."""
 
 import os
-import socket
 import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -19,6 +18,7 @@ from goldmatrix.run.repeats.odd_outputs import difference_in, verdicts_of
 from goldmatrix.run.repeats.passes import Passes
 from goldmatrix.run.repeats.request import seconds_to_repeat
 from goldmatrix.runners.local.workers import CellWorkers
+from goldmatrix.runners.nodes import node_name
 from goldmatrix.runtimes import short_digest
 from goldmatrix.vendors import Gpu
 
@@ -44,7 +44,7 @@ class RepeatStage:
         self._is_asked = bool(context.options.repeat or context.options.duration)
         cases = {case.id: case for case in result.cases if case.produced}
         self._passes = Passes(context, workers, progress, result.fingerprint, cases, self._gpus())
-        self._seen = Observations(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+        self._seen = Observations(node_name())
 
     def run(self) -> None:
         result, start = self._result, time.monotonic()

@@ -8,7 +8,7 @@ import yaml
 
 from goldmatrix.core.cell import Cell
 from goldmatrix.core.errors import UsageError
-from goldmatrix.matrix import Runner
+from goldmatrix.matrix import MatrixFile, Runner
 
 Job = dict[str, Any]
 
@@ -23,8 +23,12 @@ _INFRASTRUCTURE = ["runner_system_failure", "scheduler_failure", "api_failure"]
 class Pipeline:
     """Only the report job can fail the pipeline. If another could, GitLab would skip the manual job."""
 
-    def __init__(self, matrix: Sequence[str], places: Sequence[str]) -> None:
+    def __init__(self, matrix: Sequence[str], places: Sequence[str], settings: MatrixFile) -> None:
         """``matrix`` holds the argument --matrix. ``places`` holds that, --golden and --store."""
+        self._lifetime, self._has_history = settings.gitlab.expire_in, bool(settings.history)
+        self._outputs = {"when": "always", "expire_in": self._lifetime or _KEPT_FOR}
+        # Only the merged run goes to the history, so that only one job needs its keys.
+        self._unrecorded = ["--no-history"] if self._has_history else []
         self._matrix, self._places = list(matrix), list(places)
         self._templates: dict[str, Job] = {}
         self._jobs: dict[str, Job] = {}
@@ -46,7 +50,9 @@ class Pipeline:
         words = [f".on {name}", cell.gpu, cell.partition and f"in {cell.partition}"]
         template = " ".join(filter(None, [*words, "from source" if pulls else ""]))
         chosen, shard = f'--cell "$CELL" {_words("--runner", name)}', "$CI_NODE_INDEX/$CI_NODE_TOTAL"
-        run = f"goldmatrix run {chosen} " + _words("--require-golden", "--slim", *options, *self._places)
+        run = f"goldmatrix run {chosen} " + _words(
+            "--require-golden", "--slim", *options, *self._unrecorded, *self._places
+        )
         if runner.shards > 1:
             run += f' --shard "{shard}" --out "{_JOBS}/$CELL.$CI_NODE_INDEX"'
         else:
@@ -58,13 +64,16 @@ class Pipeline:
             **({"parallel": runner.shards} if runner.shards > 1 else {}),
             "script": [pull, run] if pulls else [run],
             "allow_failure": True,
-            "artifacts": {"when": "always", "paths": [_JOBS], "expire_in": _KEPT_FOR},
+            "artifacts": {**self._outputs, "paths": [_JOBS]},
         }
         needs = [image_job] if image_job else []
         self._add(cell.id, {"extends": template, "variables": {"CELL": cell.id}, "needs": needs})
 
-    def add_ending(self, selection: Sequence[str], golden: str, reason: str) -> None:
-        """``selection`` makes ``plan`` list the cells that were added. ``reason`` is for update-golden."""
+    def add_ending(self, selection: Sequence[str], golden: str, reason: str, *, is_kept: bool) -> None:
+        """``selection`` makes ``plan`` list the cells that were added. ``reason`` is for update-golden.
+
+        ``is_kept`` adds the merged run to the history.
+        """
         # With a stage and no "needs", the last two jobs get the artifacts of any number of jobs.
         gather = [
             f'rm -rf runs/merged && mkdir -p "{_JOBS}"',
@@ -74,11 +83,13 @@ class Pipeline:
             "--expect", "runs/plan.json", "--out", "runs/merged", *self._matrix
         )
         reports = [f"runs/merged/{name}" for name in ("report.*", "results.json", "junit.xml")]
+        lifetime = {"expire_in": self._lifetime} if self._lifetime else {}
         self._jobs["report"] = {
             "stage": "report",
             "when": "always",
-            "script": [*gather, merge],
-            "artifacts": {"when": "always", "paths": reports, "reports": {"junit": reports[-1]}},
+            **({"environment": {"name": "run-history", "action": "prepare"}} if is_kept else {}),
+            "script": [*gather, f"{merge} --add-to-history" if is_kept else merge],
+            "artifacts": {"when": "always", "paths": reports, "reports": {"junit": reports[-1]}, **lifetime},
         }
         update = f'goldmatrix update-golden --from runs/merged --reason "$REASON" {_words(*self._places)}'
         self._jobs["update-golden"] = {
@@ -91,14 +102,14 @@ class Pipeline:
             **({"variables": {"REASON": {"value": reason, "expand": False}}} if reason else {}),
             "script": [
                 *gather,
-                f"{merge} || test -e runs/merged/results.json",
+                " ".join([merge, *self._unrecorded, "|| test -e runs/merged/results.json"]),
                 f"status=0; {update.strip()} || status=$?",
                 _words("rm", "-f", "--", f"{golden}/.updating"),
                 _words("git", "add", "--intent-to-add", "--", golden),
                 f"git diff --binary -- {_words(golden)} > goldens.patch",
                 'test "$status" = 0',
             ],
-            "artifacts": {"when": "always", "paths": ["goldens.patch"], "expire_in": _KEPT_FOR},
+            "artifacts": {**self._outputs, "paths": ["goldens.patch"]},
         }
 
     def text(self) -> str:

@@ -1,5 +1,6 @@
 """Shares the selected cells out among the matrix's GitLab runners."""
 
+import os
 from pathlib import Path
 
 from goldmatrix.core.cell import Cell
@@ -17,7 +18,8 @@ def pipeline(matrix: Matrix, golden: Path, options: PipelineOptions) -> tuple[st
     placed, others = _placed(matrix, options)
     notes = [f"Not selected, since no GitLab runner matches: {some(others)}."] if others else []
     named = options.arguments("matrix")
-    written, image_jobs = Pipeline(named, options.arguments("matrix", "golden", "store")), dict[Cell, str]()
+    written = Pipeline(named, options.arguments("matrix", "golden", "store"), matrix.settings)
+    image_jobs: dict[Cell, str] = {}
     passed_on = options.arguments("suite", "keyword", "threads", "timeout", "strict", "exact")
     builder = _builder(matrix)
     for cell, name in placed.items():
@@ -30,8 +32,31 @@ def pipeline(matrix: Matrix, golden: Path, options: PipelineOptions) -> tuple[st
         written.add_cell(cell, name, runner, passed_on, image_job)
     # The cells are named by id, since by runner a cell that matches two would be planned for both.
     chosen = Selectors(cell=[cell.id for cell in placed]) if others else options
-    written.add_ending(chosen.arguments(*chosen.selectors(), "runner"), str(golden), options.reason or "")
+    is_kept = _has_lasting_history(matrix) and not _is_trial()
+    if matrix.settings.history and not is_kept:
+        notes.append(
+            "This pipeline is neither scheduled nor on the default branch, so it only reads the history."
+        )
+    selection = chosen.arguments(*chosen.selectors(), "runner")
+    written.add_ending(selection, str(golden), options.reason or "", is_kept=is_kept)
     return written.text(), list(dict.fromkeys(notes))
+
+
+def _has_lasting_history(matrix: Matrix) -> bool:
+    history = matrix.settings.history.removeprefix("file://")
+    if history and "://" not in history and not history.startswith(("/", "~")):
+        raise matrix.document.fault(
+            ("history",),
+            f"GitLab would delete the folder {history} with the job's checkout. Give s3://BUCKET/PREFIX, or "
+            "the absolute path of a folder that every runner of the job 'report' keeps.",
+        )
+    return bool(history)
+
+
+def _is_trial() -> bool:
+    """A branch's failures would pass for the site's, and its next run for a fix."""
+    branch, default = (os.environ.get(name) for name in ("CI_COMMIT_REF_NAME", "CI_DEFAULT_BRANCH"))
+    return branch != default and os.environ.get("CI_PIPELINE_SOURCE") != "schedule"
 
 
 def _placed(matrix: Matrix, options: PipelineOptions) -> tuple[dict[Cell, str], list[str]]:

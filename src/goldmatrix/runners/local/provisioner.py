@@ -135,7 +135,7 @@ class Provisioner:
 
     def _index(self) -> runtimes.Index:
         folder = within(self.root, self.images.wheels) if self.images.wheels else None
-        return runtimes.Index(self.images.index, self.images.torch_index, folder)
+        return runtimes.Index(self.images.index, self.images.torch_index, folder, self.images.cpu_from_pypi)
 
     def recipe(self, cell: Cell) -> runtimes.Recipe:
         packages = self._packages(cell)
@@ -162,6 +162,9 @@ class Provisioner:
         ]
         return Toolchain(base, python, cell.cuda, cell.cudnn, cell.nccl, repositories)
 
+    def url_of(self, source: Source) -> str:
+        return source.url if re.match(r"[^/]+:", source.url) else str(within(self.root, source.url))
+
     def _checkout(self, cell: Cell, source: Source) -> runtimes.Checkout:
         """Each ref is fetched once, so every cell gets the same commit even if a branch moves."""
         ref = source.ref.replace("{torch}", in_full(cell.torch))
@@ -169,9 +172,10 @@ class Provisioner:
         if re.fullmatch(r"v\d+\.\d+\.\d+", ref) and release_of(ref[1:]) != release_of(cell.torch):
             raise UnavailableError(f"the tag {ref} is not torch {cell.torch}. Change torch or ref")
         if (cell.source, ref) not in self._checkouts:
-            url = source.url if re.match(r"[^/]+:", source.url) else str(within(self.root, source.url))
             patches = [within(self.root, name) for name in source.patches]
-            self._checkouts[cell.source, ref] = runtimes.Checkout.of(url, ref, patches, cache_folder())
+            self._checkouts[cell.source, ref] = runtimes.Checkout.of(
+                self.url_of(source), ref, patches, cache_folder()
+            )
         return self._checkouts[cell.source, ref]
 
 

@@ -5,7 +5,6 @@ repeated the first node's random token, so the files of an earlier launch mislea
 """
 
 import contextlib
-import os
 import secrets
 import socket
 import threading
@@ -18,7 +17,7 @@ from goldmatrix.core.errors import UnavailableError, UsageError
 from goldmatrix.core.sentences import some
 from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.portable.mailbox import Stopwatch, fetch, post
-from goldmatrix.runners.nodes.place import Place
+from goldmatrix.runners.nodes.place import Place, node_name
 
 # A node may have to load Python from a cold network file system.
 JOIN_SECONDS = 180
@@ -114,12 +113,12 @@ class OtherNodes:
             time.sleep(_POLL_SECONDS)
         self._outbox.update(members=[message["token"] for message in joined.values()])
         if absent := [str(n) for n in range(1, len(self._inboxes) + 1) if n not in joined]:
-            present = some([_own_name(), *(message["name"] for message in joined.values())], 8)
+            present = some([node_name(), *(message["name"] for message in joined.values())], 8)
             raise UnavailableError(
                 f"node {some(absent)} of 0 to {len(self._inboxes)} did not join {present} in {self._folder} "
                 f"within {JOIN_SECONDS} s. {_SHARED}"
             )
-        names = [_own_name(), *(message["name"] for message in joined.values())]
+        names = [node_name(), *(message["name"] for message in joined.values())]
         self.names = [f"{name}#{n}" if names.count(name) > 1 else name for n, name in enumerate(names)]
         hosts = [_own_host(), *(message["host"] for message in joined.values())]
         self.one_host = [name for name, host in zip(self.names, hosts, strict=True) if hosts.count(host) > 1]
@@ -182,7 +181,7 @@ class FirstNode:
     def __init__(self, folder: Path, place: Place, setup: Mapping[str, str]) -> None:
         self._folder, self._place, self._token = folder, place, secrets.token_hex(8)
         self._inbox = _Inbox(folder / "0")
-        own = {"token": self._token, "name": _own_name(), "host": _own_host(), "setup": dict(setup)}
+        own = {"token": self._token, "name": node_name(), "host": _own_host(), "setup": dict(setup)}
         self._outbox = _Outbox(folder / str(place.number), **own)
 
     def __enter__(self) -> Self:
@@ -195,7 +194,7 @@ class FirstNode:
                 # The first node itself waits for the slowest one.
                 if waited.seconds() > JOIN_SECONDS + (_LEAVE_SECONDS if followed else 0):
                     raise UnavailableError(
-                        f"{_own_name()} did not find the first node in {self._folder} "
+                        f"{node_name()} did not find the first node in {self._folder} "
                         f"within {JOIN_SECONDS} s. {_SHARED}"
                     )
                 time.sleep(_POLL_SECONDS)
@@ -229,10 +228,6 @@ class FirstNode:
 
     def report_fault(self, request: Request, fault: str) -> None:
         self._outbox.update(answer={"mail": request.mail, "fault": fault})
-
-
-def _own_name() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def _own_host() -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from typing import NamedTuple
 
 from goldmatrix.core.errors import UsageError
@@ -69,3 +70,7 @@ def _under_torchrun(given: dict[str, str], nodes: int | None) -> Place:
         )
     key = short_digest([given.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_PORT")])
     return Place(number, count, short_digest([key, address]), address)
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()

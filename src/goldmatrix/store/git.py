@@ -1,4 +1,4 @@
-"""Reads locks from git's history. A lock "pins" a pack if one of its lines names the pack."""
+"""Reads a project's commit and its locks from git. A lock "pins" the packs that its lines name."""
 
 import contextlib
 import datetime
@@ -29,7 +29,7 @@ def mark_for(golden: Path) -> str:
     """The mark for this project's packs: the repository's first commit, if any, and an id of this clone."""
     commit = ""
     with contextlib.suppress(UsageError, UnavailableError):
-        commit = History(golden).first_commit()
+        commit = GitHistory(golden).first_commit()
     return f"{commit}:{_clone_id(golden)}"
 
 
@@ -37,7 +37,17 @@ def _clone_id(golden: Path) -> str:
     return hashlib.sha256(os.fsencode(f"{socket.gethostname()} {golden.resolve()}")).hexdigest()[:16]
 
 
-class History:
+def commit_of(folder: Path) -> str:
+    """The commit that is checked out, if any. Uncommitted edits below ``folder`` add "+" and their digest."""
+    try:
+        commit = _git(folder, "rev-parse", "--verify", "HEAD").decode().strip()
+        edits = _git(folder, "diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--", ".")
+    except UnavailableError:
+        return os.environ.get("CI_COMMIT_SHA", "")  # a GitLab job's image may lack git
+    return f"{commit}+{hashlib.sha256(edits).hexdigest()[:6]}" if edits else commit
+
+
+class GitHistory:
     def __init__(self, golden: Path) -> None:
         folder = golden.resolve()
         self._top = next(parent for parent in (folder, *folder.parents) if parent.is_dir())
@@ -136,16 +146,20 @@ class History:
         return os.fsdecode(self._git(*arguments, given=given)).splitlines()
 
     def _git(self, *arguments: str, given: Iterable[str] = ()) -> bytes:
-        try:
-            done = subprocess.run(
-                ["git", "-C", str(self._top), *arguments],
-                input="".join(f"{line}\n" for line in given).encode(),
-                capture_output=True,
-                env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
-            )
-        except OSError as error:
-            raise UnavailableError(f"git can't start: {error.strerror}") from None
-        if done.returncode:
-            complaint = without_logins(" ".join(done.stderr.decode(errors="replace").split()))
-            raise UnavailableError(f"git {arguments[0]} failed: {complaint[:400]}")
-        return done.stdout
+        return _git(self._top, *arguments, given=given)
+
+
+def _git(folder: Path, *arguments: str, given: Iterable[str] = ()) -> bytes:
+    try:
+        done = subprocess.run(
+            ["git", "-C", str(folder), *arguments],
+            input="".join(f"{line}\n" for line in given).encode(),
+            capture_output=True,
+            env=os.environ | {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"},
+        )
+    except OSError as error:
+        raise UnavailableError(f"git can't start: {error.strerror}") from None
+    if done.returncode:
+        complaint = without_logins(" ".join(done.stderr.decode(errors="replace").split()))
+        raise UnavailableError(f"git {arguments[0]} failed: {complaint[:400]}")
+    return done.stdout

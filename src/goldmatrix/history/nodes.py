@@ -1,0 +1,147 @@
+"""Finds the nodes on which cases fail again and again, while they pass on other nodes.
+
+A flaky case also fails on some node, and a scheduler may choose one node for weeks. So a node is named only
+if chance is an unlikely cause, and failures that no pass interrupts count once.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from goldmatrix.core.findings import BadNode
+from goldmatrix.history.flaky import UNLIKELY
+from goldmatrix.history.series import CURRENT_RUNS, RECENT_RUNS, Outcome, Series
+from goldmatrix.history.summary import Entry, Run
+
+_FEWEST_FAILURES = 3
+
+
+@dataclass
+class _Record:
+    """One series on one node."""
+
+    outcomes: list[bool] = field(default_factory=list)  # True for a failure, but not for its repeats
+    onsets: list[Entry] = field(default_factory=list)  # the failures that follow a pass, or stand beside one
+    is_contradicted: bool = False  # another node passed beside one of its failures, or in the next run
+
+
+def _records(series: Series) -> dict[str, _Record]:
+    """Empty if the series says nothing about nodes."""
+    runs, records = series.runs[-RECENT_RUNS:], defaultdict[str, _Record](_Record)
+    passing = [{seen.entry.node for seen in run if not seen.is_bad} for run in runs]
+    last_pass = max((number for number, nodes in enumerate(passing) if nodes), default=-1)
+    for number, run in enumerate(runs):
+        for entry, _, is_bad in (seen for seen in run if seen.entry.node):
+            record = records[entry.node]
+            if not is_bad:
+                record.outcomes.append(False)
+                continue
+            if passing[number] or not number or passing[number - 1]:
+                record.onsets.append(entry)
+            elif number > last_pass or all(seen.entry.node == entry.node for seen in runs[number - 1]):
+                continue
+            record.outcomes.append(True)
+            record.is_contradicted |= any(nodes - {entry.node} for nodes in passing[number : number + 2])
+    has_failed = any(True in record.outcomes for record in records.values())
+    return dict(records) if has_failed and len(records) > 1 else {}
+
+
+def _chances(records: dict[str, _Record]) -> Iterator[tuple[str, float]]:
+    """For each node that failed often: how likely it is that chance gave it so many of the failures."""
+    often = {node: r.outcomes for node, r in records.items() if sum(r.outcomes) >= _FEWEST_FAILURES}
+    since = {node: outcomes[outcomes.index(True) :] for node, outcomes in often.items()}
+    # One bad node must not hide another.
+    sound = {node: r.outcomes for node, r in records.items() if not all(since.get(node, [False]))}
+    for node, outcomes in since.items():
+        others = [is_bad for name, own in sound.items() if name != node for is_bad in own]
+        passes_since = outcomes[::-1].index(True)
+        span = outcomes[: len(outcomes) - passes_since]
+        # The span was chosen to fit the failures, which makes them look less likely than they are.
+        yield node, _fisher(span, others) * (1 + passes_since) * (1 + span.count(False))
+
+
+def _fisher(own: Sequence[bool], others: Sequence[bool]) -> float:
+    failures, total = sum(own) + sum(others), len(own) + len(others)
+    counts = range(sum(own), len(own) + 1)
+    ways = sum(math.comb(failures, k) * math.comb(total - failures, len(own) - k) for k in counts)
+    return ways / math.comb(total, len(own))
+
+
+def _failing_in_any_case(entries: dict[str, list[Entry]], onsets: Collection[Entry]) -> Iterator[str]:
+    """A weak GPU fails another case each time, so no single series shows it."""
+    passing: dict[str, dict[Run, float]] = defaultdict(dict)  # by node: a run's chance to have no onset
+    for recent in ([e for e in own if e.node] for own in entries.values()):
+        rate = sum(entry in onsets for entry in recent) / max(len(recent), 1)
+        for entry in recent:
+            passing[entry.node][entry.run] = passing[entry.node].get(entry.run, 1) * (1 - rate)
+    for node, count in Counter(node for node, _ in {(e.node, e.run) for e in onsets}).items():
+        spread = np.ones(1)
+        for chance in passing[node].values():
+            spread = np.convolve(spread, [chance, 1 - chance])
+        if count >= _FEWEST_FAILURES and spread[count:].sum() * len(passing) < UNLIKELY:
+            yield node
+
+
+def blamed_nodes(all_series: Sequence[Series]) -> dict[Series, set[str]]:
+    """The nodes that are to blame for the failures that each series had on them."""
+    records = {series: own for series in all_series if (own := _records(series))}
+    mixed = {s: own for s, own in records.items() if any(r.is_contradicted for r in own.values())}
+    blamed = {
+        series: {node for node, chance in _chances(own) if chance * len(own) * len(mixed) < UNLIKELY}
+        for series, own in mixed.items()
+    }
+    bad = {node for nodes in blamed.values() for node in nodes}
+    entries: dict[str, dict[Entry, None]] = defaultdict(dict)
+    for series in mixed:
+        entries[series.cell] |= dict.fromkeys(
+            seen.entry for run in series.runs[-RECENT_RUNS:] for seen in run
+        )
+    onsets = [[entry for record in own.values() for entry in record.onsets] for own in mixed.values()]
+    by_cell = {cell: list(own) for cell, own in entries.items()}
+    # Cases that often fail everywhere would drown the rare failures of one node.
+    for most in (math.inf, _FEWEST_FAILURES - 1):
+        bad.update(_failing_in_any_case(by_cell, {e for own in onsets if len(own) <= most for e in own}))
+    for series, own in mixed.items():
+        if bad.issuperset(contradicted := {node for node, record in own.items() if record.is_contradicted}):
+            blamed[series] |= contradicted
+    return {series: nodes for series, nodes in blamed.items() if nodes}
+
+
+def bad_nodes(blamed: dict[Series, set[str]]) -> Iterator[BadNode]:
+    """Leaves out a node that has since been mended, or that no run uses any more."""
+    for node in sorted({node for nodes in blamed.values() for node in nodes}):
+        own = [series for series, nodes in blamed.items() if node in nodes]
+        worst: dict[Run, Outcome] = {}
+        for seen in (seen for series in own for run in series.runs[-RECENT_RUNS:] for seen in run):
+            if seen.entry.node == node and (seen.is_bad or seen.entry.run not in worst):
+                worst[seen.entry.run] = seen
+        line = sorted(worst.values(), key=lambda seen: seen.entry.run.started)
+        bad = [number for number, seen in enumerate(line) if seen.is_bad]
+        last = line[bad[-1]].entry
+        rate = (len(bad) + 1) / (bad[-1] - bad[0] + 3)
+        lately = (seen for series in own for run in series.runs[-CURRENT_RUNS:] for seen in run)
+        if (1 - rate) ** (len(line) - 1 - bad[-1]) < UNLIKELY or not any(s.entry is last for s in lately):
+            continue
+        cases: dict[str, list[str]] = defaultdict(list)
+        for series in own:
+            cases[series.cell] += series.cases
+        yield BadNode(
+            node=node,
+            cases={cell: sorted(ids) for cell, ids in cases.items()},
+            bad_runs=len(bad),
+            runs=len(line) - bad[0],
+            first_bad=line[bad[0]].entry.place,
+            last_bad=last.place,
+            changed=_unlike_peer(last, own),
+        )
+
+
+def _unlike_peer(entry: Entry, own: Sequence[Series]) -> dict[str, tuple[str, str]]:
+    outcomes = (seen for series in own if series.cell == entry.cell for run in series.runs for seen in run)
+    peers = [seen.entry for seen in outcomes if not seen.is_bad and seen.entry.node != entry.node]
+    before = [peer for peer in peers if peer.run.started <= entry.run.started]
+    peer = max(before or peers, key=lambda peer: peer.run.started)
+    return {name: pair for name, pair in peer.changes_to(entry).items() if name not in ("node", "commit")}
