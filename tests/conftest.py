@@ -25,7 +25,17 @@ def _sealed_off(tmp_path_factory):
     nowhere = tmp_path_factory.mktemp("nowhere")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "GOLDMATRIX_STORE", "GITLAB_", "GIT_AUTHOR_NAME", "FORCE_COLOR")):
+            if name.startswith(
+                (
+                    "AWS_",
+                    "GOLDMATRIX_STORE",
+                    "GOLDMATRIX_WEBHOOK",
+                    "CI_",
+                    "GITLAB_",
+                    "GIT_AUTHOR_NAME",
+                    "FORCE_COLOR",
+                )
+            ):
                 patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{servers.free_port()}")

@@ -70,5 +70,7 @@ def rows(operator: Operator) -> list[dict[str, str]]:
         if kind != "normal" or form in forms:
             needs.append({**plain, "values": kind, "form": form if form in forms else "forward"})
     needs.append({**plain, "size": "large", "form": "forward" if operator.selects else both_ways["form"]})
+    if operator.name in ("gather", "scatter_add"):  # they have a fast path for an index with a stride of 0
+        needs.append({**plain, "index": "overlapping", "form": "forward"})
 
     return [labels(row) for row in cover(axes, needs, clash)]

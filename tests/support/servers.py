@@ -158,6 +158,22 @@ def faulty_proxy(endpoint, faults):
     return _serving(Handler)
 
 
+@contextlib.contextmanager
+def webhook():
+    """Gives its address, and the path and the JSON of each post."""
+    posts = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            assert self.headers["Content-Type"] == "application/json"
+            posts.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+            self.send_response(200)
+            self.end_headers()
+
+    with _serving(Handler) as url:
+        yield url, posts
+
+
 def web_server(folder):
     return _serving(functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder))
 

@@ -80,7 +80,9 @@ class History:
         for name in sorted(names):
             try:
                 summaries.append(reader.read(self._content(name)))
-            except (LostError, ValueError) as error:
+            except LostError as error:
+                problems.append(f"A run is left out: {error}.")
+            except ValueError as error:
                 problems.append(f"{self}/{name} is left out: {error}.")
         return summaries, problems
 
@@ -112,7 +114,9 @@ class History:
                 if _digest(content := local.read(name)) == found["digest"]:
                     return content
         if _digest(content := self._files.read(name)) != found["digest"]:
-            raise LostError(f"{name} is damaged. 'goldmatrix history --add RUN' writes it again")
+            raise LostError(
+                f"{self}/{name} is damaged. Delete it, and add its run again with 'history --add'"
+            )
         self._keep_copy(name, content)
         return content
 

@@ -1,7 +1,6 @@
 """The search itself. It sees only what each run of a build gave, so it does no I/O."""
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,8 +16,9 @@ _CHANGES: tuple[tuple[State, State], ...] = (
     *(("error", "passed"), ("error", "wrong"), ("wrong", "error")),
 )
 # A case that fails at random must not pass for a change, so these builds are run several times.
-_RUNS_OF_ENDS, _RUNS_OF_NEIGHBOURS, _RUNS_FOR_RATE = 3, 5, 10
-_CHANCE_TO_MISS, _MOST_RUNS = 0.002, 60
+_RUNS_OF_ENDS, _RUNS_OF_NEIGHBOURS = 3, 5
+_RUNS_FOR_RATE, _MOST_RUNS, _CHANCE_TO_MISS = 15, 60, 0.002
+_MOST_TRIES = 1000
 _SPARE_RUNS = 2  # for those that give no verdict
 _MOST_MOVES_OF_AN_END = 4
 
@@ -87,9 +87,12 @@ class Search:
         change, *others = changes
         answer = Answer("too rare", low, high, change, others, self._unjudged(), self._fewest_runs)
         if self._flaky().issuperset(change.cases):
-            self._repeat(low if change.before == change.bad else high, _RUNS_FOR_RATE)
-            answer.runs_to_pass = max(answer.runs_to_pass, self._runs_to_pass(change))
-            if answer.runs_to_pass > max(_MOST_RUNS, self._fewest_runs):
+            for runs in (_RUNS_FOR_RATE, _MOST_RUNS):
+                self._repeat(low if change.before == change.bad else high, runs)
+                answer.runs_to_pass = max(self._fewest_runs, self._runs_to_pass(change))
+                if answer.runs_to_pass <= max(_MOST_RUNS, self._fewest_runs):
+                    break
+            else:
                 return answer
         for end, state in ((low, change.before), (high, change.after)):
             if self._side(end, change, answer.runs_to_pass) != state:
@@ -162,7 +165,11 @@ class Search:
         # A build's first failure only shows that it is bad, so it doesn't count towards the rate.
         failures = sum(sum(own) - 1 for own in bad if any(own))
         runs = sum(len(own) - 1 for own in bad if any(own))
-        return math.ceil(math.log(_CHANCE_TO_MISS) / math.log(1 - (failures + 1) / (runs + 2)))
+        passes, chance = 0, 1.0
+        while chance > _CHANCE_TO_MISS and passes < _MOST_TRIES:
+            chance *= (runs - failures + passes + 1) / (runs + passes + 2)  # Laplace's rule of succession
+            passes += 1
+        return passes
 
     def _side(self, build: int, change: Change, runs_to_pass: int) -> State | None:
         """A build is bad if any of the cases ever is. None if it is like neither end."""
