@@ -15,7 +15,7 @@ import yaml
 
 from goldmatrix.core.options import SELECTORS
 from support.git import commit_all, git
-from support.servers import cached, call, program
+from support.servers import cached, call, program, webhook
 from support.workspace import PRODUCT, REPOSITORY, Workspace
 
 PYTHON = json.dumps(sys.executable)
@@ -119,6 +119,24 @@ def test_jacamar_gets_each_cell_s_partition_and_an_install_needs_no_image(worksp
     assert jobs["update-golden"]["variables"] == {"REASON": {"value": "costs $5", "expand": False}}
 
 
+def test_only_the_report_job_of_a_schedule_or_the_default_branch_writes_the_history(workspace):
+    workspace.write("matrix.yaml", f"history: s3://runs/nightly\ngitlab: {{expire_in: 30 Days}}{SITE}")
+    workspace.environment |= {"CI_DEFAULT_BRANCH": "main", "CI_COMMIT_REF_NAME": "main"}
+    jobs = pipeline(workspace, "--cpu", "avx2")
+    check_schema(workspace.folder / "child.yml")
+    assert {job["artifacts"]["expire_in"] for job in jobs.values() if "artifacts" in job} == {"30 days"}
+    assert [name for name, job in jobs.items() if "--add-to-history" in str(job["script"])] == ["report"]
+    assert "--no-history" in jobs["avx2-torch2.13.0"]["script"][0]
+    assert jobs["report"]["environment"]["name"] == "run-history"
+    workspace.environment["CI_COMMIT_REF_NAME"] = "a-trial"
+    assert "history" not in str(pipeline(workspace, "--cpu", "avx2")["report"])
+
+    workspace.write("matrix.yaml", f"history: nightly{SITE}")
+    workspace("pipeline").expect(2, "matrix.yaml:1: GitLab would delete the folder nightly")
+    workspace.write("matrix.yaml", f"gitlab: {{expire_in: 30}}{SITE}")
+    workspace("pipeline").expect(2, "matrix.yaml:1: ", "'30' is not a time with its unit")
+
+
 def test_every_selector_is_an_input_of_the_schedule():
     header, body = yaml.safe_load_all((REPOSITORY / ".gitlab-ci.yml").read_text())
     inputs = header["spec"]["inputs"]
@@ -190,6 +208,7 @@ def scheduled(tmp_path, bucket):
         "matrix.yaml",
         f"""
         store: {bucket.url}
+        history: s3://{bucket.name}/history
         suites: mine
         matrix: {{cpu: [avx2, generic, native], torch: 2.13.0}}
         runners:
@@ -220,7 +239,13 @@ def test_a_schedule_passes_then_fails_on_a_fault_and_on_a_missing_cell(scheduled
     assert not list(scheduled.artifact("", "").rglob("*.safetensors"))
 
     scheduled.write("suites/library.py", "GAIN = 1.001")
-    output = scheduled.run(MATRIX_CPU="generic")
+    with webhook() as (url, posts):
+        scheduled.environment["GOLDMATRIX_WEBHOOK"] = url
+        output = scheduled.run(MATRIX_CPU="generic")
+        del scheduled.environment["GOLDMATRIX_WEBHOOK"]
+    assert len(posts) == 1, output
+    assert "NEW mine::product[float32]  in generic-torch2.13.0" in posts[0][1]["text"]
+    assert re.search(r"last good: .*, https?://\S+/jobs/", posts[0][1]["text"])
     assert "FAIL  report" in output, output
     assert scheduled.statuses() == {"generic": "failed"}
 
@@ -230,6 +255,7 @@ def test_a_schedule_passes_then_fails_on_a_fault_and_on_a_missing_cell(scheduled
     assert "FAIL  report" in output, output
     assert "it was planned, but its job left no result" in output
     assert scheduled.statuses() == {"avx2": "unrun", "generic": "passed"}
+    assert "1 new, 1 fixed (3 runs" in scheduled.artifact("report", "runs/merged/report.md").read_text()
 
 
 def test_a_new_case_fails_the_schedule_and_the_manual_job_records_it(scheduled, bucket):
@@ -244,7 +270,7 @@ def test_a_new_case_fails_the_schedule_and_the_manual_job_records_it(scheduled, 
     assert "FAIL  report" in output, output
     assert "NEW mine::more" in output
     assert "PASS  [matrix] -> update-golden" in output, output
-    assert len(bucket.keys()) == len(before) + 2
+    assert sum(key.startswith("goldens/") for key in set(bucket.keys()) - set(before)) == 2
     git(scheduled.folder, "apply", scheduled.artifact("update-golden", "goldens.patch"))
     assert reason in scheduled.artifact("update-golden", "goldens.patch").read_text()
     scheduled("run", "--cpu", "generic", "--runner", "plain", "--require-golden").expect(0, "2 identical")

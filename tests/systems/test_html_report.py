@@ -5,8 +5,10 @@ import re
 import pytest
 
 from goldmatrix.core.results import CaseResult, CellResult, Results, Unjudged
+from goldmatrix.history.findings import news_of
 from goldmatrix.report.html import as_html
 from support.browser import chromium
+from support.nights import cell, night, saved, summaries
 from support.workspace import MATRIX, Workspace
 
 FAULTS = """
@@ -188,3 +190,38 @@ def test_a_hundred_thousand_results_make_a_small_page(opened):
     assert texts(page, "[role=status]") == ["220 of 100,000 results"]
     page.locator("#results .more").click()
     assert page.locator(".results tbody tr").count() == 200
+
+
+def test_the_history_leads_the_report_and_has_a_page_of_its_own(opened, workspace):
+    markup = "<img src=x onerror=alert(1)></script>"
+    nights = [
+        night(
+            day,
+            cell(
+                {markup: ".F"[day >= 38], "rising": "."},
+                driver=str(550 + (day >= 38)),
+                margins={"rising": day / 45},
+            ),
+            *([cell({}, name="h100")] if day % 2 else []),
+        )
+        for day in range(1, 41)
+    ]
+    workspace("history", *saved(nights, workspace.folder)).expect(0)
+    page = opened((workspace.folder / "runs" / "history.html").read_text())
+    assert page.locator("h1").inner_text().startswith("History: 1 still failing, 1 creeping (40 runs")
+    assert (page.locator(".day").count(), page.locator(".day.failed").count()) == (31 + 15, 3)
+    page.locator(".day.upgraded").click()
+    assert all(
+        text in page.locator("#day").inner_text() for text in ("run day38", "driver 550 → 551", markup)
+    )
+    page.get_by_role("button", name="Earlier").click()
+    assert page.locator(".day.failed").count() == 0
+    heights = page.locator("#chart .point").evaluate_all("points => points.map((p) => p.cy.baseVal.value)")
+    assert (len(heights), heights) == (40, sorted(heights, reverse=True))
+    page.get_by_label("Search").fill("img")
+    assert (page.locator("#chart .point").count(), page.locator("#chart .failure").count()) == (37, 3)
+
+    nights[37].history = news_of(summaries(nights[:38]))
+    page = opened(as_html(nights[37], "run"))
+    assert page.locator("h2").first.inner_text().startswith("History: 1 new")
+    assert f"NEW mine::{markup}" in page.locator("#history").inner_text()

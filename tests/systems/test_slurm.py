@@ -316,3 +316,21 @@ def test_each_node_names_the_node_whose_bits_stay_odd_and_no_other(project, clus
     assert (odd["node"], odd["cases"]) == ("n2", ["mine::always_on_n2[float32]"])
     assert "submitted" not in project("run", "--resume").expect(1, "The node n2").text
     project("update-golden", "--from", done.folder, "-k", "always").expect(1, "REFUSED mine::always_on_n2")
+
+
+def test_a_history_gets_one_run_with_each_job_s_node_and_bisect_submits_its_builds(project, cluster):
+    matrix = (project.folder / "matrix.yaml").read_text()
+    installs = f"installs: {{old: {{python: {PYTHON}}}, new: {{python: /nowhere/python}}}}"
+    project.write("matrix.yaml", f"history: kept\n{installs}\n{matrix}")
+    project.gate.touch()
+    done = project("run", "--runner", "hpc", PLANTED="2").expect(1, "NEW mine::drawn")
+    found = project("history", "--json").expect(0).json
+    assert found["runs"] == 1
+    assert {failure["first_bad"]["node"] for failure in found["failing"]} == {done.cell["jobs"][0]["node"]}
+
+    project("bisect", "--install", "old,new", "--runner", "hpc").expect(
+        3, "Skipped install new: ", "/nowhere"
+    )
+    (run,) = project.folder.glob("runs/bisect-*/1-*/1/results.json")
+    (cell,) = json.loads(run.read_text())["cells"]
+    assert (cell["id"], cell["status"], len(cell["jobs"])) == ("generic-old", "passed", 1)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sysconfig
 
 import pytest
 
@@ -9,7 +10,7 @@ from goldmatrix.core.errors import UnavailableError
 from goldmatrix.runtimes import Checkout
 from support import nvidia, servers
 from support.git import commit_all, git
-from support.workspace import REPOSITORY
+from support.workspace import PRODUCT, REPOSITORY
 
 PATCH = "--- a/greeting.txt\n+++ b/greeting.txt\n@@ -1 +1 @@\n-hello\n+patched\n"
 SITE = "gpu: [v100, a100, rtx3090, l4], torch: 1.7.1, cuda: 11.1.1, cudnn: 8.0.4.30, python: 3.11"
@@ -176,3 +177,54 @@ def test_a_login_in_the_url_is_never_shown(tmp_path):
     with pytest.raises(UnavailableError, match="can't get") as caught:
         Checkout.of(url, "a" * 40, [], tmp_path).make(tmp_path / "source", tmp_path / "log")
     assert "hunter2" not in str(caught.value) + (tmp_path / "log").read_text()
+
+
+# Its wheel holds only a path to the tests' own torch, the commit, and the gain of a planted fault.
+LINKING_SETUP = """
+import os, pathlib, subprocess
+from setuptools import setup
+subprocess.run([os.environ["CMAKE_C_COMPILER_LAUNCHER"], "cc", "-c", os.path.abspath("kernel.c")], check=True)
+commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+pathlib.Path("built.py").write_text(f'''
+import os, sys
+if any(word.endswith("main.py") for word in sys.orig_argv):
+    sys.path.append({%r!r})
+    import torch
+    torch.version.git_version, os.environ["PLANTED"] = {commit!r}, {open("gain").read()!r}
+''')
+pathlib.Path("built.pth").write_text("import built")
+setup(name="torch", version=os.environ["PYTORCH_BUILD_VERSION"], packages=[""], package_data={"": ["*.pth"]})
+"""
+
+
+@pytest.mark.slow
+def test_bisect_builds_commits_and_skips_one_that_does_not_compile(workspace, site, tmp_path):
+    packages, commits = sysconfig.get_path("purelib"), []
+    (source := tmp_path / "torch").mkdir()
+    (source / "setup.py").write_text(LINKING_SETUP % packages)
+    for number, (gain, code) in enumerate([(1, ""), (1, "#error broken"), (1, ""), (1.01, "")]):
+        for name, text in {
+            "gain": gain,
+            "kernel.c": code,
+            "number": number,
+            "version.txt": "2.13.0a0",
+        }.items():
+            (source / name).write_text(str(text))
+        commits.append(commit_all(source))
+    matrix = {
+        "suites": "mine",
+        "matrix": {"cpu": "native", "torch": "2.13.0", "build": "source", "python": "3.11"},
+        "sources": {"default": {"url": str(source)}},
+        "images": {"base": site.base},
+        "worker": {"mounts": packages},
+    }
+    workspace.write("matrix.yaml", json.dumps(matrix))
+    workspace.suite(PRODUCT.replace("planted()", "(planted() if t.dtype == torch.float32 else 1)"))
+    workspace.environment |= site.environment
+    done = workspace("bisect", "--commit", f"{commits[0]}..main")
+    done.expect(0, f"Skipped {commits[1][:12]} (test): torch failed to compile", "#error broken")
+    assert done.text.splitlines()[-3:-1] == [
+        f"  last that passes: {commits[2][:12]} (test)",
+        f"  first that fails: {commits[3][:12]} (test)",
+    ]
+    assert site.leftovers() == []

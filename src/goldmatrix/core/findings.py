@@ -11,7 +11,7 @@ WHOLE_CELL = "(the cell as a whole)"
 class RunOfCell(BaseModel, defer_build=True):
     id: str  # of the run
     started: str
-    folder: str
+    folder: str  # or the URL of its GitLab job
     commit: str
     node: str
 

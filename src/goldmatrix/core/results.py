@@ -388,6 +388,7 @@ class Results(_Record):
     id: str = ""
     parts: list[str] = []  # the ids of the runs that were merged into this one
     commit: str = ""  # of the project. "+" and a digest stand for uncommitted edits
+    ci_job: str = ""  # the URL of the GitLab job that made it, which outlives its folder
     started: str = ""
     finished: str = ""
     seconds: float = 0.0

@@ -97,7 +97,7 @@ def summarise(results: Results, folder: Path) -> Summary:
         id=results.identity,
         started=_in_utc(results.started),
         finished=_in_utc(results.finished or results.started),
-        folder=encodable(str(folder.resolve())),
+        folder=results.ci_job or encodable(str(folder.resolve())),
         commit=results.commit,
         parts=results.parts,
     )

@@ -130,7 +130,7 @@ faults:
       assert ((x.grad > 5) & (x.grad < 6)).all(), x.grad
 
   - name: complex-asin
-    gone_in: 2.7.1
+    gone_in: 2.7.0
     case: complex_asin[float32,*values=far*
     kind: [values, nonfinite]
     up_to: any
@@ -311,7 +311,7 @@ faults:
       assert y.isnan().all(), y
 
   - name: gather-stride-0
-    gone_in: 2.7.1
+    gone_in: 2.6.0
     case: ["gather[*index=overlapping*", "gather[*index=broadcast*", "gather[*index=expanded*",
            "scatter_add[*index=overlapping*", "scatter_add[*index=broadcast*", "scatter_add[*index=expanded*"]
     kind: values

@@ -30,7 +30,7 @@ def show_bisection(found: Bisection) -> int:
     first, last = titles[answer.before], titles[answer.after]
     if answer.kind == "no change":
         show(f"NOT FOUND: each case has the same verdict on {first} and on {last}.", COLOURS["failed"])
-        show("If a case fails only now and then, give --tries.")
+        show("--suite ops has more cases for each operator. If a case fails only now and then, give --tries.")
         return 1
     if answer.kind == "ends unjudged":
         show("NOT FOUND: the ends can't be compared.", COLOURS["incomplete"])
@@ -74,7 +74,7 @@ def _show_place(found: Bisection) -> None:
     here = sorted({case for trial in found.trials[bad] for case in change.shows_in(trial)})
     shown = next(case for case in results[bad].cells[0].cases if case.id == change.shows_in(runs[bad][0])[0])
     show(f"{shown.id} on {found.builds[bad].title}:")
-    show("\n".join(f"  {line}" for line in findings(shown)[:_MOST_LINES]))
+    show("\n".join(f"  {line}" for line in "\n".join(findings(shown)).splitlines()[:_MOST_LINES]))
     show(f"  Its run: {short_path(runs[bad][1])}\n")
     if elsewhere := [case for case in change.cases if case not in here]:
         show(f"These change at another build: {some(elsewhere)}. Search for that with -k.")

@@ -24,6 +24,10 @@ def when(started: str) -> str:
     return started[:16].replace("T", " ")
 
 
+def where(folder: str) -> str:
+    return folder if "://" in folder else short_path(Path(folder))
+
+
 def history_headline(found: Findings) -> str:
     """It counts a case once for each cell."""
     counts = {
@@ -118,7 +122,7 @@ def _changed(changed: Changes, *, alone: bool) -> str:
 
 
 def _run(run: RunOfCell) -> str:
-    return f"{when(run.started)}, run {run.id}, {short_path(Path(run.folder))}"
+    return f"{when(run.started)}, run {run.id}, {where(run.folder)}"
 
 
 def _fixes(fixes: Iterable[Fix]) -> Iterator[Item]:

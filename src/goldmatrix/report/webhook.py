@@ -47,6 +47,6 @@ def _message(results: Results, run: str) -> str:
         lines += ["", f"and {len(items) - _MOST_ITEMS:,} more"]
     mask = Mask(os.environ)
     block = "\n".join(printable(mask(line)).translate(_PLAIN)[:_LONGEST_LINE] for line in lines)
-    if job := os.environ.get("CI_JOB_URL"):
-        return f"goldmatrix: {job}\n```\n{block}\n```"
+    if results.ci_job:
+        return f"goldmatrix: {results.ci_job}\n```\n{block}\n```"
     return f"goldmatrix\n```\n{block}\n\nReport: {printable(run).translate(_PLAIN)}\n```"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 import threading
 import time
@@ -137,6 +138,7 @@ def _plan(
         goldmatrix=__version__,
         id=new_id(),
         commit=commit_of(project.root),
+        ci_job=os.environ.get("CI_JOB_URL", ""),
         started=now(),
         gates=Gates(require_golden=options.require_golden, strict=options.strict, exact=options.exact),
         suites={name: name if named.get(name) == path else str(path) for name, path in suites.items()},

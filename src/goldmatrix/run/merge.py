@@ -1,6 +1,7 @@
 """``goldmatrix report``: merges several runs into one."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -57,6 +58,7 @@ def merge_runs(options: MergeOptions, make_reports: run_folder.ReportMaker) -> t
         id=new_id(),
         parts=list(dict.fromkeys(i for part in parts for i in part.parts or [part.identity])),
         commit=max(parts, key=lambda part: part.started).commit if parts else "",
+        ci_job=os.environ.get("CI_JOB_URL", ""),
         started=min((part.started for part in parts), default=now()),
         finished=now(),
         seconds=sum(part.seconds for part in parts),

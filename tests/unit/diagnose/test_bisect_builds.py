@@ -74,15 +74,18 @@ def test_commits_start_where_a_release_s_branch_forked(assigned, tmp_path, is_re
 
     def commit(text):
         (source / "file").write_text(text)
+        (source / "version.txt").write_text("2.13.0a0\n" if text < "d" else "2.14.0a0\n")
         return commit_all(source)
 
     main = [commit(text) for text in "abcd"]
     git(source, "checkout", "-b", "release", main[1])
     commit("a backport")
     git(source, "tag", "--annotate", "-m", "release", "v1")
+    git(source, "config", "uploadpack.allowFilter", "true")
     url = source.as_uri() if is_remote else "../torch"
     recipes = [provisioner.recipe(a.cell) for a, provisioner in assigned(url, commit="v1..main")]
     assert [recipe.checkout.commit for recipe in recipes] == main[1:]
+    assert [recipe.packages.wheel.torch for recipe in recipes] == ["2.13.0", "2.13.0", "2.14.0"]
     assert {recipe.variables["USE_MKLDNN"] for recipe in recipes} == {"0"}
     for given, phrase in {f"main..{main[0]}": "doesn't come after", "v1..mian": "'mian' is no tag"}.items():
         with pytest.raises(UsageError, match=phrase):

@@ -64,7 +64,8 @@ def builds_of(project: Project, options: BisectOptions) -> tuple[list[Build], st
     if len({build.title for build in builds}) < max(2, len(builds)):
         raise UsageError(f"{flag_of(axis)}: bisect needs two builds or more, each given once.")
     axes = builds[0].variant.axes if builds[0].variant else {}
-    return builds, ", ".join(f"{name} {value}" for name, value in axes.items() if name != axis)
+    varied = {axis, "torch"} if axis == "commit" else {axis}
+    return builds, ", ".join(f"{name} {value}" for name, value in axes.items() if name not in varied)
 
 
 def _axis(options: BisectOptions) -> str:
@@ -180,10 +181,11 @@ def _commits(project: Project, shared: Variant, given: str) -> list[Build]:
     if shared.axes.get("build") != "source":
         raise UsageError("--commit needs a cell with 'build: source'.")
     source = project.provisioner.sources.get(shared.axes.get("source", DEFAULT_SOURCE), Source())
-    return [
-        Build(
-            title=f"{commit.id[:12]} ({commit.subject[:80]})",
-            variant=shared.model_copy(update={"commit": commit.id}),
-        )
-        for commit in commits_between(project.provisioner.url_of(source), ends[0], ends[1], cache_folder())
-    ]
+    builds = []
+    for commit in commits_between(project.provisioner.url_of(source), ends[0], ends[1], cache_folder()):
+        axes = dict(shared.axes)
+        if commit.version and numbers(commit.version)[:2] != numbers(axes["torch"])[:2]:
+            axes["torch"] = ".".join(map(str, release_of(commit.version)))  # a build checks that they agree
+        variant = shared.model_copy(update={"commit": commit.id, "axes": axes})
+        builds.append(Build(title=f"{commit.id[:12]} ({commit.subject[:80]})", variant=variant))
+    return builds

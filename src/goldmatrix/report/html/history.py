@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from goldmatrix.core.errors import UsageError
-from goldmatrix.core.files import short_path, write_text
+from goldmatrix.core.files import write_text
 from goldmatrix.core.sentences import moves
 from goldmatrix.diagnose.history import Review
 from goldmatrix.history.series import by_cell, failed_positions
 from goldmatrix.history.summary import KNOWN, PASSED, Entry, Run
-from goldmatrix.report.history import history_headline, history_items
+from goldmatrix.report.history import history_headline, history_items, where
 from goldmatrix.report.html import page
 
 _TITLE = "History"
@@ -26,7 +26,7 @@ def write_history_page(review: Review, path: Path) -> None:
     data = {
         "headline": history_headline(review.findings),
         "items": [(status, title, "\n".join(lines)) for status, title, lines in items],
-        "runs": [(run.started, run.id, short_path(Path(run.folder))) for run in runs],
+        "runs": [(run.started, run.id, where(run.folder)) for run in runs],
         "cells": [{"id": cell, "entries": _entries(entries[cell], runs, texts)} for cell in review.cells],
         "texts": list(texts),
         "chartRuns": {cell: [runs[run] for run in course.runs] for cell, course in review.courses.items()},
