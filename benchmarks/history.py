@@ -91,7 +91,7 @@ def main():
     for nights in map(int, sys.argv[1:] or [37, 365]):
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["GOLDMATRIX_CACHE"] = f"{scratch}/cache"
-            folder, page = Path(os.environ.get("KEEP", scratch), "history"), Path(scratch, "history.html")
+            folder, page = Path(scratch, "history"), Path(scratch, "history.html")
             generate(folder, nights)
             sizes = {
                 part.name: sum(path.stat().st_size for path in part.iterdir()) for part in folder.iterdir()
@@ -106,14 +106,16 @@ def main():
             }.items():
                 print(f"  {name}: {seconds:.1f} s, {seconds / peer:.1f} × {peer:.1f} s; {memory:.0f} MB")
             found = json.loads(query[2])
-            steady = sum(len(failure["cases"]) for failure in found["failing"] if failure["bad_runs"] > 5)
-            flaky, creeping = (
-                sum(len(own["cases"]) for own in found["flaky"]),
-                [c["case"] for c in found["creeping"]],
+            failing, flaky = (
+                [case for own in found[kind] for case in own["cases"]] for kind in ("failing", "flaky")
             )
-            planted = sum(case.endswith(f"n={CREEPING}]") for case in creeping)
-            print(f"  named: {steady} of {CELLS * BROKEN} broken, {flaky} of {CELLS * FLAKY} flaky")
-            print(f"  creeping: {planted} of {CELLS}, and {len(creeping) - planted} others")
+            for kind, named, planted in [
+                ("failing", failing, range(FLAKY, FLAKY + BROKEN)),
+                ("flaky", flaky, range(FLAKY)),
+                ("creeping", [creep["case"] for creep in found["creeping"]], [CREEPING]),
+            ]:
+                right = sum(int(case.rpartition("=")[2][:-1]) in planted for case in named)
+                print(f"  {kind}: {right} of {CELLS * len(planted)}, and {len(named) - right} others")
             print("  bad nodes:", *(node["node"] for node in found["bad_nodes"]))
 
 

@@ -1,13 +1,17 @@
 """``goldmatrix bisect``, on builds that are the tests' own torch with a planted fault."""
 
+import os
 import shlex
 import signal
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
+from support.git import commit_all, git
+from support.manual import blocks
 from support.wheels import make_wheel, pip_with, write_index
-from support.workspace import MATRIX, wait_until
+from support.workspace import MATRIX, REPOSITORY, wait_until
 
 OWN_PACKAGES = sysconfig.get_path("purelib")
 # It needs no reference, which would take a second worker in each of the many runs.
@@ -96,3 +100,31 @@ def test_mistakes_are_refused_before_anything_is_installed(workspace):
     workspace("bisect", "--python", sys.executable, "--python", "python3", "--cpu", "generic,native").expect(
         2, "one cell"
     )
+
+
+def test_the_recipe_for_git_bisect_run(workspace, tmp_path):
+    (script,) = [
+        text for _, text in blocks(REPOSITORY / "docs/how-to/find-the-first-bad-build.md") if "#!" in text
+    ]
+    # The build only hands on the commit's gain, and fails without one.
+    build = "PLANTED=$(grep . gain) && export PLANTED"
+    workspace.write("judge.sh", script.replace("pip install --no-build-isolation .", build)).chmod(0o755)
+    (checkout := tmp_path / "torch").mkdir()
+    commits = []
+    for number, gain in enumerate(["1", "1", "", "1", "1.01", "1.01"]):
+        (checkout / "gain").write_text(gain + "\n" * number)
+        commits.append(commit_all(checkout))
+    git(checkout, "bisect", "start", commits[-1], commits[0])
+    path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
+    git(
+        checkout,
+        "bisect",
+        "run",
+        "env",
+        path,
+        workspace.folder / "judge.sh",
+        "--suite",
+        workspace.suite(PRODUCT),
+    )
+    log = git(checkout, "bisect", "log")
+    assert (f"first bad commit: [{commits[4]}]" in log, f"skip {commits[2]}" in log) == (True, True)

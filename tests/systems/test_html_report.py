@@ -208,7 +208,7 @@ def test_the_history_leads_the_report_and_has_a_page_of_its_own(opened, workspac
     ]
     workspace("history", *saved(nights, workspace.folder)).expect(0)
     page = opened((workspace.folder / "runs" / "history.html").read_text())
-    assert page.locator("h1").inner_text().startswith("History: 1 still failing, 1 creeping (40 runs")
+    assert page.locator("h1").inner_text() == "History: 1 still failing, 1 creeping"
     assert (page.locator(".day").count(), page.locator(".day.failed").count()) == (31 + 15, 3)
     page.locator(".day.upgraded").click()
     assert all(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from goldmatrix.history.series import CURRENT_RUNS, RECENT_RUNS, Outcome
 
-UNLIKELY = 0.01
+_UNLIKELY = 0.002  # a site has many flaky cases, and each that passes for broken raises an alarm
 
 
 def last_streak(line: Sequence[Outcome]) -> int:
@@ -19,12 +19,12 @@ def is_flaky(line: Sequence[Outcome]) -> bool:
     earlier = line[: len(line) - streak][-RECENT_RUNS:]
     spells = sum(is_bad for is_bad, _ in itertools.groupby(seen.is_bad for seen in earlier))
     bad = [seen for seen in earlier if seen.is_bad]
-    if spells < 2 or not any(seen.is_bad for seen in earlier[-CURRENT_RUNS:]):
+    if spells < 2 or not any(seen.is_bad for seen in line[-CURRENT_RUNS:]):
         return False
     if all(seen.letter in "SR" for seen in bad):  # the case was edited, or the run asked for more
         return False
     rate = (len(bad) + 1) / (len(earlier) + 2)
-    return rate**streak >= UNLIKELY and not _follows_stack(earlier, spells)
+    return rate**streak >= _UNLIKELY and not _follows_stack(earlier, spells)
 
 
 def _follows_stack(line: Sequence[Outcome], spells: int) -> bool:

@@ -8,15 +8,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from goldmatrix.core.findings import BadNode
-from goldmatrix.history.flaky import UNLIKELY
 from goldmatrix.history.series import CURRENT_RUNS, RECENT_RUNS, Outcome, Series
 from goldmatrix.history.summary import Entry, Run
 
-_FEWEST_FAILURES = 3
+_FEWEST_FAILURES, _UNLIKELY = 3, 0.01
 
 
 @dataclass
@@ -26,6 +26,12 @@ class _Record:
     outcomes: list[bool] = field(default_factory=list)  # True for a failure, but not for its repeats
     onsets: list[Entry] = field(default_factory=list)  # the failures that follow a pass, or stand beside one
     is_contradicted: bool = False  # another node passed beside one of its failures, or in the next run
+
+
+class _Pooled(NamedTuple):
+    cell: str
+    entries: set[Entry]  # the cell's recent ones
+    onsets: list[Entry]  # of one series
 
 
 def _records(series: Series) -> dict[str, _Record]:
@@ -70,19 +76,37 @@ def _fisher(own: Sequence[bool], others: Sequence[bool]) -> float:
     return ways / math.comb(total, len(own))
 
 
-def _failing_in_any_case(entries: dict[str, list[Entry]], onsets: Collection[Entry]) -> Iterator[str]:
-    """A weak GPU fails another case each time, so no single series shows it."""
-    passing: dict[str, dict[Run, float]] = defaultdict(dict)  # by node: a run's chance to have no onset
-    for recent in ([e for e in own if e.node] for own in entries.values()):
-        rate = sum(entry in onsets for entry in recent) / max(len(recent), 1)
-        for entry in recent:
+def _failing_across(group: Collection[_Pooled]) -> Iterator[tuple[str, float]]:
+    """As ``_chances``, for several series. A run counts once, since its failures may share a cause."""
+    onsets = {entry for pooled in group for entry in pooled.onsets}
+    counts = Counter(node for node, _ in {(entry.node, entry.run) for entry in onsets})
+    passing: dict[str, dict[Run, float]] = defaultdict(dict)  # by node: each run's chance to have no onset
+    for entries in {pooled.cell: pooled.entries for pooled in group}.values():
+        rate = len(onsets & entries) / len(entries)
+        for entry in entries:
             passing[entry.node][entry.run] = passing[entry.node].get(entry.run, 1) * (1 - rate)
-    for node, count in Counter(node for node, _ in {(e.node, e.run) for e in onsets}).items():
+    for node in (node for node, count in counts.items() if count >= _FEWEST_FAILURES):
         spread = np.ones(1)
         for chance in passing[node].values():
             spread = np.convolve(spread, [chance, 1 - chance])
-        if count >= _FEWEST_FAILURES and spread[count:].sum() * len(passing) < UNLIKELY:
-            yield node
+        yield node, spread[counts[node] :].sum() * len(passing)
+
+
+def _bad_across(mixed: dict[Series, dict[str, _Record]]) -> Iterator[str]:
+    """A weak GPU fails another case each time, and a large cluster seldom gives a cell the same node."""
+    entries, by_case = defaultdict[str, set[Entry]](set), defaultdict[str, list[_Pooled]](list)
+    for series, records in mixed.items():
+        recent = (seen.entry for run in series.runs[-RECENT_RUNS:] for seen in run)
+        entries[series.cell].update(entry for entry in recent if entry.node)
+        onsets = [entry for record in records.values() for entry in record.onsets]
+        by_case[series.cases[0]].append(_Pooled(series.cell, entries[series.cell], onsets))
+    everything = [pooled for group in by_case.values() for pooled in group]
+    # Cases that often fail everywhere would drown the rare failures of one node.
+    rare = [pooled for pooled in everything if len(pooled.onsets) < _FEWEST_FAILURES]
+    in_several_cells = [group for group in by_case.values() if len(group) > 1]
+    for groups in ([everything], [rare], in_several_cells):
+        chances = (pair for group in groups for pair in _failing_across(group))
+        yield from (node for node, chance in chances if chance * len(groups) < _UNLIKELY)
 
 
 def blamed_nodes(all_series: Sequence[Series]) -> dict[Series, set[str]]:
@@ -90,20 +114,10 @@ def blamed_nodes(all_series: Sequence[Series]) -> dict[Series, set[str]]:
     records = {series: own for series in all_series if (own := _records(series))}
     mixed = {s: own for s, own in records.items() if any(r.is_contradicted for r in own.values())}
     blamed = {
-        series: {node for node, chance in _chances(own) if chance * len(own) * len(mixed) < UNLIKELY}
+        series: {node for node, chance in _chances(own) if chance * len(own) * len(mixed) < _UNLIKELY}
         for series, own in mixed.items()
     }
-    bad = {node for nodes in blamed.values() for node in nodes}
-    entries: dict[str, dict[Entry, None]] = defaultdict(dict)
-    for series in mixed:
-        entries[series.cell] |= dict.fromkeys(
-            seen.entry for run in series.runs[-RECENT_RUNS:] for seen in run
-        )
-    onsets = [[entry for record in own.values() for entry in record.onsets] for own in mixed.values()]
-    by_cell = {cell: list(own) for cell, own in entries.items()}
-    # Cases that often fail everywhere would drown the rare failures of one node.
-    for most in (math.inf, _FEWEST_FAILURES - 1):
-        bad.update(_failing_in_any_case(by_cell, {e for own in onsets if len(own) <= most for e in own}))
+    bad = {node for nodes in blamed.values() for node in nodes}.union(_bad_across(mixed))
     for series, own in mixed.items():
         if bad.issuperset(contradicted := {node for node, record in own.items() if record.is_contradicted}):
             blamed[series] |= contradicted
@@ -123,7 +137,7 @@ def bad_nodes(blamed: dict[Series, set[str]]) -> Iterator[BadNode]:
         last = line[bad[-1]].entry
         rate = (len(bad) + 1) / (bad[-1] - bad[0] + 3)
         lately = (seen for series in own for run in series.runs[-CURRENT_RUNS:] for seen in run)
-        if (1 - rate) ** (len(line) - 1 - bad[-1]) < UNLIKELY or not any(s.entry is last for s in lately):
+        if (1 - rate) ** (len(line) - 1 - bad[-1]) < _UNLIKELY or not any(s.entry is last for s in lately):
             continue
         cases: dict[str, list[str]] = defaultdict(list)
         for series in own:

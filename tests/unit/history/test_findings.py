@@ -55,8 +55,9 @@ def named(found):
         (".F.F.", ["flaky x"]),
         (".F..F...F", ["flaky x"]),
         (".S..S.", ["fixed x"]),
-        (".F..F.....FFFF", ["new x day11"]),
-        (".F..F.....FFFFF", ["still x day11"]),
+        (".F..F.....FFFF", ["flaky x"]),
+        (".F..F.....FFFFF", ["new x day11"]),
+        (".F..F.....FFFFFF", ["still x day11"]),
         (".F.F" + "." * 30, []),
     ],
 )
@@ -159,6 +160,19 @@ def test_a_fault_that_begins_on_a_bad_node_is_new_that_night():
 def test_a_weak_gpu_that_fails_another_case_each_time():
     cases = {f"c{n}": "".join("F" if day == 5 * n + 1 else "." for day in range(30)) for n in range(6)}
     assert named(found_in(line(nodes="12345", **cases))) == ["node n2 c0 c1 c2 c3 c4 c5"]
+
+
+def test_a_node_that_each_cell_seldom_gets_is_found_across_cells():
+    chance = random.Random(0)
+
+    def anywhere(name):
+        node = f"n{chance.randrange(12)}"
+        flaky = {f"c{n}": ".F"[chance.random() < 0.1] for n in range(8)}
+        return cell({"x": ".F"[node == "n7"], **flaky}, name=name, node=node)
+
+    found = found_in([night(day, *(anywhere(f"cell{n}") for n in range(20))) for day in range(20)])
+    assert [node.node for node in found.bad_nodes] == ["n7"]
+    assert not any("mine::x" in flaky.cases for flaky in found.flaky)
 
 
 def test_each_node_and_shards_keep_their_nodes():

@@ -4,6 +4,9 @@ format: 1
 # Without a store, packs go to golden/packs.
 # store: s3://goldens/pytorch
 
+# With a history, reports say which failures are new.
+# history: s3://goldens/history
+
 suites: [smoke, mine]
 
 # Each block is the product of its axes. `goldmatrix plan` lists the cells.

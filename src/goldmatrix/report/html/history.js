@@ -101,7 +101,7 @@ function draw() {
 }
 
 document.querySelector("main").replaceWith(tag("main", {},
-  tag("header", {}, tag("h1", {}, data.headline)),
+  tag("header", {}, tag("h1", {}, data.headline.split(" (")[0]), tag("p", { class: "quiet" }, data.headline.split(" (")[1].slice(0, -1))),
   tag("h2", {}, "Cells by date"),
   days.length > DAYS_AT_ONCE && tag("div", { class: "controls" }, earlier, later),
   calendar,
