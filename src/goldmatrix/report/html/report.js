@@ -130,6 +130,7 @@ function card(failure, isOpen) {
     tag("summary", {}, state("failed", failure.verdict), tag("code", {}, failure.id),
       tag("span", { class: "quiet" }, failure.where), tag("span", {}, size)));
   node.open = isOpen;
+  if (isOpen) node.append(body()); // the toggle event comes later, and Tab would skip its button until then
   return node;
 }
 
