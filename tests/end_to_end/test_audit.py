@@ -279,3 +279,12 @@ def test_a_signal_reaches_the_program_and_the_findings_so_far_are_kept(workspace
     wait_until((workspace.folder / "ready").exists)
     process.send_signal(signal.SIGTERM)
     workspace.finish(process).expect(130, "INTERRUPTED: 1 finding so far", "the signal 'Terminated'")
+
+
+def test_a_process_that_lost_the_audit_is_no_pass_though_an_earlier_one_was_audited(workspace):
+    workspace.write("train.py", "import torch; (torch.randn(8, 8) @ torch.randn(8, 8)).exp()")
+    job = f"{sys.executable} train.py; PYTHONPATH=src {sys.executable} train.py --password=hunter2"
+    done = workspace("audit", "--", "bash", "-c", job).expect(
+        3, "train.py '--password=***'' used torch without"
+    )
+    assert "hunter2" not in done.text

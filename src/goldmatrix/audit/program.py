@@ -1,5 +1,6 @@
 """Runs the audited program, with this command's terminal and environment."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -9,10 +10,13 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from goldmatrix.audit.unwatched import Unwatched
 from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import PACKAGE
 from goldmatrix.portable.audit import FOLDER_VARIABLE
+from goldmatrix.portable.protocol import JOB_FILE
 
+_LOOK_EVERY_SECONDS = 0.2  # importing torch takes several times as long
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (
     *_STOPPING,
@@ -24,6 +28,7 @@ _PASSED_ON = (
 class Exit(NamedTuple):
     code: int  # negative for a signal
     was_interrupted: bool
+    unwatched: list[tuple[str, ...]]  # the commands that used torch without the audit
 
 
 def run_program(command: Sequence[str], folder: Path, *, is_eager: bool) -> Exit:
@@ -44,7 +49,12 @@ def run_program(command: Sequence[str], folder: Path, *, is_eager: bool) -> Exit
 
     handlers = {n: signal.signal(n, pass_on) for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN}
     try:
-        return Exit(process.wait(), not received.isdisjoint(_STOPPING))
+        unwatched = Unwatched(process.pid, folder / JOB_FILE)
+        while process.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_LOOK_EVERY_SECONDS)
+            unwatched.look()
+        return Exit(process.returncode, not received.isdisjoint(_STOPPING), list(unwatched.commands))
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -65,7 +65,7 @@ def audit(
             describes_calls=bool(suite),
         )
         write_text(folder / AUDIT_FOLDER / JOB_FILE, json.dumps(dataclasses.asdict(job)))
-        found.exit_code, results.interrupted = run_program(
+        found.exit_code, results.interrupted, unwatched = run_program(
             options.command, folder / AUDIT_FOLDER, is_eager=bool(emulated)
         )
         logs = read_logs(folder / AUDIT_FOLDER)
@@ -74,7 +74,7 @@ def audit(
             _judge(project, cell, found, logs)
         if suite:
             found.suite = save_suite(suite, logs)
-        cell.reason = _why_incomplete(cell, found, logs)
+        cell.reason = _why_incomplete(cell, found, logs) or _why_unwatched(unwatched)
         cell.complete = not cell.reason
         cell.conclude(results.gates)
         results.seconds = cell.seconds = time.monotonic() - start
@@ -173,6 +173,15 @@ def _invariants(cell: CellResult, found: Audit, logs: list[ProcessLog]) -> Itera
     ):
         reason = f"only {found.ranks} of its {size} ranks ran under this audit"
         found.unchecked.setdefault(reason, []).append("the other ranks")
+
+
+def _why_unwatched(commands: Sequence[Sequence[str]]) -> str:
+    if not commands:
+        return ""
+    return (
+        f"'{Mask(os.environ).command(commands[0]):.200}' used torch without the audit. "
+        "Add to PYTHONPATH instead of replacing it, and start Python without -I, -E or -S"
+    )
 
 
 def _why_incomplete(cell: CellResult, found: Audit, logs: Sequence[ProcessLog]) -> str:

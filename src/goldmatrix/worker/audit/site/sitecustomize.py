@@ -5,6 +5,7 @@ It imports nothing of goldmatrix until the process has imported torch.
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -54,4 +55,6 @@ def _run_the_hidden_one() -> None:
 
 if os.environ.get("GOLDMATRIX_AUDIT"):
     sys.meta_path.insert(0, _Finder())
+    with contextlib.suppress(OSError):  # this open file tells the controller that the audit got in
+        os.open(f"{os.environ['GOLDMATRIX_AUDIT']}/job.json", os.O_RDONLY)
 _run_the_hidden_one()
