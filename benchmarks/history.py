@@ -34,9 +34,9 @@ NEWS = """
 import sys, pathlib
 from goldmatrix.history.findings import news_of
 from goldmatrix.history.storage import History
-from goldmatrix.history.summary import in_order
+from goldmatrix.history.order import by_architecture, in_order
 from goldmatrix.store import open_files
-news_of(in_order(History(open_files(sys.argv[1], pathlib.Path())).read()[0]))
+news_of(by_architecture(in_order(History(open_files(sys.argv[1], pathlib.Path())).read()[0])))
 """
 
 

@@ -80,3 +80,9 @@ def test_report_adds_to_the_history_only_if_it_is_asked_to(workspace):
     for _ in range(2):  # as when GitLab retries the job
         workspace("report", weeks[1], *other, "--add-to-history").expect(1, "History: 1 new (2 runs")
     assert workspace("history", "--json").json["runs"] == 2
+
+
+def test_a_history_needs_no_cache(workspace):
+    workspace.environment["GOLDMATRIX_CACHE"] = str(workspace.write("a file", ""))
+    workspace("history", "--add", "--history", "kept", *saved(line(x="F"), workspace.folder)).expect(0)
+    workspace("history", "--history", "kept").expect(0, "NEW mine::x")

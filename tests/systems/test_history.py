@@ -132,7 +132,7 @@ def test_a_history_that_is_down_or_read_only_changes_no_verdict_and_gets_the_run
     with servers.webhook() as (url, posts):
         done = project("run", NIGHT="12", AWS_SECRET_ACCESS_KEY="wrong", GOLDMATRIX_WEBHOOK=url)
     assert done.expect(1, "History: not read").verdicts["fault"] == "failed"
-    assert "History: not read" in posts[0][1]["text"]
+    assert all(text in posts[0][1]["text"] for text in ("History: not read", "FAILED mine::fault"))
     down = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{servers.free_port()}", "AWS_MAX_ATTEMPTS": "1"}
     elsewhere = project("run", NIGHT="13", **down).expect(1, "can't write the history", "--add RUN")
     project("history", **down).expect(3, "can't list the history")

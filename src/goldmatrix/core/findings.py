@@ -4,9 +4,6 @@ from pydantic import BaseModel
 
 from goldmatrix.core.cell import Changes
 
-WHOLE_CELL = "(the cell as a whole)"
-"""Stands among a cell's cases. It fails in a run that could not run or judge the cell."""
-
 
 class RunOfCell(BaseModel, defer_build=True):
     id: str  # of the run

@@ -14,9 +14,10 @@ from goldmatrix.core.results import FILE_NAME
 from goldmatrix.diagnose.options import HistoryOptions
 from goldmatrix.history.findings import findings_of
 from goldmatrix.history.margins import Course, MarginReader, creeping
+from goldmatrix.history.order import by_architecture, in_order
 from goldmatrix.history.series import CaseIndex
 from goldmatrix.history.storage import History
-from goldmatrix.history.summary import Summary, in_order, summarise
+from goldmatrix.history.summary import Summary, summarise
 from goldmatrix.matrix import find_matrix
 from goldmatrix.project.history import find_history, require_history
 from goldmatrix.run import resume, run_folder
@@ -55,7 +56,11 @@ def review(options: HistoryOptions) -> Review:
     else:
         history = History(require_history(find_history(options, matrix)))
         source, (summaries, problems) = str(history), history.read(since)
-    if not (summaries := [summary for summary in in_order(summaries) if summary.run.started >= since]):
+    if not (
+        summaries := [
+            summary for summary in by_architecture(in_order(summaries)) if summary.run.started >= since
+        ]
+    ):
         lines = [f"there is no run{f' since {since}' if since else ''} in {source}.", *problems[:3]]
         raise UnavailableError("\n  ".join(lines))
     cells, index, reader = _cells(options, summaries), CaseIndex(), MarginReader(summaries)

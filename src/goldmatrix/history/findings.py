@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from goldmatrix.core.findings import Failure, Findings, Fix, Flaky
+from goldmatrix.core.results import now
 from goldmatrix.history.flaky import is_flaky, last_streak
-from goldmatrix.history.nodes import bad_nodes, blamed_nodes
+from goldmatrix.history.nodes import bad_nodes, failures_of_nodes
 from goldmatrix.history.series import RECENT_RUNS, CaseIndex, Outcome, Series, by_cell, series_of
-from goldmatrix.history.summary import FAILURES, KNOWN, Run, Summary
+from goldmatrix.history.summary import FAILURES, KNOWN, Entry, Run, Summary
 
 IDLE_DAYS = 60
 """A case that no run has judged for this long has left the matrix."""
@@ -17,7 +18,7 @@ _RUNS_SINCE_FIX = 7
 
 def findings_of(summaries: Sequence[Summary], index: CaseIndex) -> Findings:
     """``summaries`` are in order. It doesn't look at margins."""
-    newest = datetime.datetime.fromisoformat(summaries[-1].run.started)
+    newest = datetime.datetime.fromisoformat(min(summaries[-1].run.started, now()))  # a clock may be wrong
     oldest = (newest - datetime.timedelta(IDLE_DAYS)).isoformat()
     return _findings(
         summaries, _all_series(summaries, index), lambda run: run.started >= oldest, _RUNS_SINCE_FIX
@@ -44,7 +45,7 @@ def _findings(
     is_current: Callable[[Run], bool],
     fixed_within: int,
 ) -> Findings:
-    blamed, idle = blamed_nodes(all_series), Counter[str]()
+    blamed, idle = failures_of_nodes(all_series), Counter[str]()
     found = Findings(runs=len(summaries), first=summaries[0].run.started, last=summaries[-1].run.started)
     for series in all_series:
         line = list(_line(series, blamed.get(series, set())))
@@ -57,26 +58,26 @@ def _findings(
             found.failing.append(_failure(series, line))
         elif bad := [n for n in range(max(0, len(line) - fixed_within - 1), len(line)) if line[n].is_bad]:
             found.fixed.append(_fix(series, line[: bad[-1] + 2]))
-    current = {series: nodes for series, nodes in blamed.items() if is_current(series.runs[-1][0].entry.run)}
+    current = {series: own for series, own in blamed.items() if is_current(series.runs[-1][0].entry.run)}
     found.bad_nodes, found.not_run_lately = list(bad_nodes(current)), dict(idle)
     found.failing.sort(key=lambda failure: failure.first_bad.started, reverse=True)
     found.flaky.sort(key=lambda flaky: flaky.bad_runs / flaky.runs, reverse=True)
     return found
 
 
-def _line(series: Series, blamed: set[str]) -> Iterator[Outcome]:
+def _line(series: Series, blamed: set[Entry]) -> Iterator[Outcome]:
     """Each run's worst outcome, without the failures that a node is to blame for."""
     for run in series.runs:
         if len(run) == 1 and not blamed:
             yield run[0]
-        elif own := [seen for seen in run if not (seen.is_bad and seen.entry.node in blamed)]:
+        elif own := [seen for seen in run if seen.entry not in blamed]:
             yield max(own, key=lambda seen: (seen.is_bad, seen.letter == KNOWN))
 
 
 def _failure(series: Series, line: Sequence[Outcome]) -> Failure:
     streak = last_streak(line)
     first, last = line[-streak].entry, line[-1]
-    good = line[-streak - 1].entry if streak < len(line) else None
+    good = next((seen.entry for seen in reversed(line) if not seen.is_bad), None)
     return Failure(
         cell=series.cell,
         cases=series.cases,

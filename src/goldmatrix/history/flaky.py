@@ -9,22 +9,25 @@ _UNLIKELY = 0.002  # a site has many flaky cases, and each that passes for broke
 
 
 def last_streak(line: Sequence[Outcome]) -> int:
-    """The number of failures with which ``line`` ends."""
-    return sum(1 for _ in itertools.takewhile(lambda seen: seen.is_bad, reversed(line)))
+    """The number of failures with which ``line`` ends. A wrong result doesn't continue a stale one."""
+    is_formal = bool(line) and line[-1].is_formal
+    alike = itertools.takewhile(lambda seen: seen.is_bad and seen.is_formal == is_formal, reversed(line))
+    return sum(1 for _ in alike)
 
 
 def is_flaky(line: Sequence[Outcome]) -> bool:
     """``line`` has one outcome for each run. A flaky case that now fails every time is no longer flaky."""
+    if line[-1].is_formal or not any(seen.is_bad for seen in line[-CURRENT_RUNS:]):
+        return False
     streak = last_streak(line)
-    earlier = line[: len(line) - streak][-RECENT_RUNS:]
-    spells = sum(is_bad for is_bad, _ in itertools.groupby(seen.is_bad for seen in earlier))
-    bad = [seen for seen in earlier if seen.is_bad]
-    if spells < 2 or not any(seen.is_bad for seen in line[-CURRENT_RUNS:]):
+    earlier = [seen for seen in line[: len(line) - streak][-RECENT_RUNS:] if not seen.is_formal]
+    spells = [len(list(own)) for is_bad, own in itertools.groupby(seen.is_bad for seen in earlier) if is_bad]
+    # The chance that a run fails. It is taken from how often spells begin, since an outage is long.
+    rate = min(0.9, (len(spells) + 1) / (len(earlier) - sum(spells) + 2))
+    blips = sum(rate**length >= _UNLIKELY for length in spells)
+    if blips < 2 or rate**streak < _UNLIKELY or _follows_stack(earlier, len(spells)):
         return False
-    if all(seen.letter in "SR" for seen in bad):  # the case was edited, or the run asked for more
-        return False
-    rate = (len(bad) + 1) / (len(earlier) + 2)
-    return rate**streak >= _UNLIKELY and not _follows_stack(earlier, spells)
+    return not (streak and _is_upgraded(earlier, line[-streak]))
 
 
 def _follows_stack(line: Sequence[Outcome], spells: int) -> bool:
@@ -38,3 +41,12 @@ def _follows_stack(line: Sequence[Outcome], spells: int) -> bool:
         if failing.isdisjoint(passing) and len(failing | passing) <= len(line) / 2:
             return True
     return spells == 2
+
+
+def _is_upgraded(earlier: Sequence[Outcome], failure: Outcome) -> bool:
+    """Whether it failed on the first run with a new driver, library or the like."""
+    stack = failure.entry.stack
+    known = {name: {seen.entry.stack.get(name) for seen in earlier} for name in stack.keys() - {"commit"}}
+    return any(
+        stack[name] not in values and len(values) <= len(earlier) / 2 for name, values in known.items()
+    )

@@ -109,8 +109,8 @@ def _bad_across(mixed: dict[Series, dict[str, _Record]]) -> Iterator[str]:
         yield from (node for node, chance in chances if chance * len(groups) < _UNLIKELY)
 
 
-def blamed_nodes(all_series: Sequence[Series]) -> dict[Series, set[str]]:
-    """The nodes that are to blame for the failures that each series had on them."""
+def failures_of_nodes(all_series: Sequence[Series]) -> dict[Series, set[Entry]]:
+    """The failures that their node is to blame for."""
     records = {series: own for series in all_series if (own := _records(series))}
     mixed = {s: own for s, own in records.items() if any(r.is_contradicted for r in own.values())}
     blamed = {
@@ -121,19 +121,46 @@ def blamed_nodes(all_series: Sequence[Series]) -> dict[Series, set[str]]:
     for series, own in mixed.items():
         if bad.issuperset(contradicted := {node for node, record in own.items() if record.is_contradicted}):
             blamed[series] |= contradicted
-    return {series: nodes for series, nodes in blamed.items() if nodes}
+    failures = {
+        series: {e for node in nodes for e in _own_failures(series, node, nodes)}
+        for series, nodes in blamed.items()
+    }
+    return {series: own for series, own in failures.items() if own}
 
 
-def bad_nodes(blamed: dict[Series, set[str]]) -> Iterator[BadNode]:
+def _own_failures(series: Series, node: str, bad: set[str]) -> Iterator[Entry]:
+    """After the last pass on another node, the case itself may have broken."""
+    outcomes = [seen for run in series.runs for seen in sorted(run, key=lambda seen: not seen.is_bad)]
+    end = max(n for n, seen in enumerate(outcomes) if not seen.is_bad and seen.entry.node != node)
+    last, passes = None, 0
+    for number, (entry, _, is_bad) in enumerate(outcomes):
+        if entry.node != node:
+            if number > end and entry.node not in bad:
+                return
+        elif not is_bad:
+            passes += 1
+        elif number < end or (
+            last and passes < _FEWEST_FAILURES and last.changes_to(entry).keys() <= {"commit"}
+        ):
+            last, passes = entry, 0
+            yield entry
+
+
+def bad_nodes(failures: dict[Series, set[Entry]]) -> Iterator[BadNode]:
     """Leaves out a node that has since been mended, or that no run uses any more."""
+    blamed = {series: {entry.node for entry in entries} for series, entries in failures.items()}
     for node in sorted({node for nodes in blamed.values() for node in nodes}):
         own = [series for series, nodes in blamed.items() if node in nodes]
         worst: dict[Run, Outcome] = {}
-        for seen in (seen for series in own for run in series.runs[-RECENT_RUNS:] for seen in run):
-            if seen.entry.node == node and (seen.is_bad or seen.entry.run not in worst):
-                worst[seen.entry.run] = seen
+        for series in own:
+            for seen in (
+                seen for run in series.runs[-RECENT_RUNS:] for seen in run if seen.entry.node == node
+            ):
+                if seen.entry in failures[series] or not (seen.is_bad or seen.entry.run in worst):
+                    worst[seen.entry.run] = seen
         line = sorted(worst.values(), key=lambda seen: seen.entry.run.started)
-        bad = [number for number, seen in enumerate(line) if seen.is_bad]
+        if not (bad := [number for number, seen in enumerate(line) if seen.is_bad]):
+            continue
         last = line[bad[-1]].entry
         rate = (len(bad) + 1) / (bad[-1] - bad[0] + 3)
         lately = (seen for series in own for run in series.runs[-CURRENT_RUNS:] for seen in run)

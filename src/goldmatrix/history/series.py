@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from goldmatrix.history.summary import FAILURES, NO_VERDICT, CaseList, Entry, Summary
+from goldmatrix.core.results import STACK_SUITE
+from goldmatrix.history.summary import FAILURES, NO_VERDICT, PASSED, CaseList, Entry, Summary
 from goldmatrix.portable.protocol import suite_of
 
 RECENT_RUNS = 90
@@ -26,6 +27,11 @@ class Outcome(NamedTuple):
     entry: Entry
     letter: str
     is_bad: bool
+
+    @property
+    def is_formal(self) -> bool:
+        """It failed with no wrong result: the case was edited, or the run asked for more."""
+        return self.letter in "SR"
 
 
 @dataclass(eq=False)
@@ -77,12 +83,14 @@ def series_of(entries: Sequence[Entry], index: CaseIndex) -> Iterator[Series]:
     numbers, suites = index.numbers(ids), np.array([suite_of(case) for case in ids], str)
     positions = {cases: index.positions(numbers, cases) for cases in {cases for cases, _ in distinct}}
     gone = {cases: (own < 0) & np.isin(suites, list(cases.suites)) for cases, own in positions.items()}
+    of_stack = suites == STACK_SUITE
     table = np.empty((len(entries), len(ids)), np.uint8)
     for row, entry in zip(table, entries, strict=True):
         own = positions[entry.cases]
         row[:] = np.where(own < 0, ord(NO_VERDICT), np.frombuffer(entry.outcomes, np.uint8)[own])
         if entry.is_whole:
             row[gone[entry.cases]] = ord(_GONE)
+            row[(own < 0) & of_stack] = ord(PASSED)  # a run lists a check of its stack only if that fails
     alike = defaultdict(list)
     for case, column in zip(ids, np.ascontiguousarray(table.T), strict=True):
         alike[column.tobytes().decode()].append(case)

@@ -48,31 +48,45 @@ class History:
         return str(self._files)
 
     def add(self, summary: Summary) -> None:
-        """The summary waits in the cache until ``send`` succeeds, in this run or in a later one."""
+        """The summary waits in the cache until ``send`` succeeds, in this run or in a later one.
+
+        If the cache is full or read-only, it is sent at once.
+        """
         lists = {
             cases: _named("cases/", tables.cases_file(cases)) for cases in {e.cases for e in summary.entries}
         }
         margins = _named("margins/", tables.margins_file(summary.margins()))
         content = tables.run_file(summary, {cases: name for cases, (name, _) in lists.items()}, margins[0])
         stamp = re.sub(r"[-:]", "", summary.run.started[:19]).replace("T", "-")
-        for name, own in [*lists.values(), margins, _named(f"runs/{stamp}-", content)]:
-            self._unsent.write(name, own)
+        files = [*lists.values(), margins, _named(f"runs/{stamp}-", content)]
+        try:
+            for name, own in files:
+                self._unsent.write(name, own)
+        except UnavailableError:
+            for name, own in files:
+                self._files.write(name, own)
+
+    def _waiting(self, folder: str) -> list[str]:
+        with contextlib.suppress(UnavailableError):
+            return _names(self._unsent, folder)
+        return []
 
     def send(self) -> None:
         # The runs are listed first: the files that they name are then either listed too, or already sent.
-        runs = _names(self._unsent, "runs")
-        for name in [*_names(self._unsent, "cases"), *_names(self._unsent, "margins"), *runs]:
+        runs = self._waiting("runs")
+        for name in [*self._waiting("cases"), *self._waiting("margins"), *runs]:
             try:
                 content = self._unsent.read(name)
             except LostError:
                 continue  # another run has sent it
             self._files.write(name, content)
             self._keep_copy(name, content)
-            (self._unsent.folder / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # to send it twice does no harm
+                (self._unsent.folder / name).unlink()
 
     def read(self, since: str = "") -> tuple[list[Summary], list[str]]:
         """The runs from the date ``since``, and why each other one could not be read."""
-        names = {*_names(self._unsent, "runs"), *_names(self._files, "runs")}
+        names = {*self._waiting("runs"), *_names(self._files, "runs")}
         names = {name for name in names if name >= f"runs/{since.replace('-', '')}"}
         reader = tables.RunReader(functools.cache(self._cases), self._margins)
         summaries, problems = [], []

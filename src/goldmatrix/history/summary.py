@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from goldmatrix.core.cell import Changes, changes
-from goldmatrix.core.findings import WHOLE_CELL, RunOfCell
-from goldmatrix.core.results import CaseResult, CellResult, Gates, Results
+from goldmatrix.core.findings import RunOfCell
+from goldmatrix.core.results import STACK_SUITE, CaseResult, CellResult, Gates, Results
 from goldmatrix.portable.protocol import suite_of
 from goldmatrix.portable.secrets import encodable
 
@@ -112,18 +113,18 @@ def _in_utc(text: str) -> str:
 
 
 def _of_cell(results: Results, run: Run, cell: CellResult) -> Iterator[tuple[Entry, Margins]]:
-    judged = {case.id: case for case in cell.cases}
-    cases = _case_list((WHOLE_CELL, *sorted(judged.keys() | {case.id for case in cell.unjudged})))
+    judged, selections = {case.id: case for case in cell.cases}, _selections(results, cell)
+    cases = _case_list(tuple(sorted({*selections, *judged, *(case.id for case in cell.unjudged)})))
     letters = {case.id: _letter(case, results.gates) for case in cell.cases}
     reasons = {case.id: case.reason for case in cell.cases}
     for finding in (f for repeats in cell.repeats for f in repeats.findings if f.kind == "faulty"):
         letters[finding.case], reasons[finding.case] = "F", finding.reason
     is_judged = cell.complete and cell.status != "unrun"
-    if not cell.is_narrowed and (is_judged or not results.interrupted):
-        letters[WHOLE_CELL], reasons[WHOLE_CELL] = PASSED if is_judged else "N", cell.reason
+    for selection in selections if is_judged or not results.interrupted else ():
+        letters[selection], reasons[selection] = PASSED if is_judged else "N", cell.reason
     # Results without an id don't say whether -k left cases out.
     is_whole = bool(results.id) and cell.complete and not (cell.is_narrowed or cell.shard)
-    entry = Entry(run, cell.name or cell.planned_id, "", stack_of(results, cell), is_whole, cases, b"", {})
+    entry = Entry(run, _name(cell), "", stack_of(results, cell), is_whole, cases, b"", {})
     for node, own in _by_node(cell, letters).items():
         failed = [i for i in cases.ids if own.get(i) in FAILURES][:_MOST_REASONS]
         margins = [judged[i].margin if i in own and i in judged else None for i in cases.ids]
@@ -138,6 +139,30 @@ def _of_cell(results: Results, run: Run, cell: CellResult) -> Iterator[tuple[Ent
         )
 
 
+def _selections(results: Results, cell: CellResult) -> list[str]:
+    """These stand among the cases, and fail if the cell was not judged. Only a like run can then fix that."""
+    part = (
+        f"shard {cell.shard}" if cell.shard else "the cases of -k" if cell.is_narrowed else "the whole suite"
+    )
+    return [f"{suite}::({part})" for suite in results.suites] or [f"{STACK_SUITE}::(the whole cell)"]
+
+
+def _name(cell: CellResult) -> str:
+    """The cells of --python and --module share a few ids, and one interpreter has many spellings."""
+    words = [word for word in cell.rerun if word != "--emulate"]
+    given = dict(zip(words[::2], words[1::2], strict=False))
+    if not given.keys() & {"--python", "--module"}:
+        return cell.planned_id
+    is_found = cell.runtime.startswith("python /")
+    python = os.path.normpath(cell.runtime.partition(" ")[2]) if is_found else given.get("--python")
+    mode = [
+        f"{flag} {given[flag]}" for flag in ("--gpu", "--cpu", "--device", "--precision") if flag in given
+    ]
+    return " ".join(
+        filter(None, [given.get("--module"), python, *mode, "--emulate" if cell.emulated else ""])
+    )
+
+
 def _letter(case: CaseResult, gates: Gates) -> str:
     if gates.fail(case):
         return _FAILING_LETTERS.get(case.verdict, "R")
@@ -150,9 +175,9 @@ def _by_node(cell: CellResult, letters: dict[str, str]) -> dict[str, dict[str, s
     shared = {node: {i: letters[i] for i in ids if i in letters} for node, ids in cell.cases_by_host.items()}
     if not shared:
         return {next(filter(None, nodes), ""): letters}
-    if WHOLE_CELL in letters:  # it is not known which of them left the cell incomplete
-        shared[""] = {WHOLE_CELL: letters[WHOLE_CELL]}
-    return shared
+    # It is not known which of them left the cell incomplete.
+    placed = {case for own in shared.values() for case in own}
+    return shared | {"": shared.get("", {}) | {i: letter for i, letter in letters.items() if i not in placed}}
 
 
 def _rounded(margins: Sequence[float | None]) -> Margins:
@@ -181,16 +206,3 @@ def stack_of(results: Results, cell: CellResult) -> dict[str, str]:
         "options": " ".join(f"--{name.replace('_', '-')}" for name, is_on in results.gates if is_on),
     }
     return {name: value for name, value in parts.items() if value}
-
-
-def in_order(summaries: Sequence[Summary]) -> list[Summary]:
-    """Oldest first, with each cell's verdicts once: a run may have been resumed, copied or merged."""
-    ids, seen, kept = {summary.run.id for summary in summaries}, set[str](), []
-    for summary in sorted(summaries, key=lambda s: (bool(s.run.parts), s.run.finished), reverse=True):
-        run = summary.run
-        if run.parts and ids.issuperset(run.parts):
-            continue  # its parts tell more, since they may be of different days
-        if seen.isdisjoint(own := {run.id, *run.parts}):
-            kept.append(summary)
-            seen |= own
-    return sorted(kept, key=lambda summary: (summary.run.started, summary.run.finished, summary.run.id))

@@ -10,7 +10,7 @@ from goldmatrix.core.files import short_path
 from goldmatrix.core.results import Results
 from goldmatrix.core.sentences import counted, moves, some
 from goldmatrix.diagnose.bisect.command import Bisection
-from goldmatrix.diagnose.bisect.search import WORDS, Change, Trial
+from goldmatrix.diagnose.bisect.evidence import WORDS, Change, Trial
 from goldmatrix.history.summary import stack_of
 from goldmatrix.report.wording import findings
 
@@ -29,7 +29,7 @@ def show_bisection(found: Bisection) -> int:
     show()
     first, last = titles[answer.before], titles[answer.after]
     if answer.kind == "no change":
-        show(f"NOT FOUND: each case has the same verdict on {first} and on {last}.", COLOURS["failed"])
+        show(f"NOT FOUND: no case changes its verdict from {first} to {last}.", COLOURS["failed"])
         show("--suite ops has more cases for each operator. If a case fails only now and then, give --tries.")
         return 1
     if answer.kind == "ends unjudged":
@@ -38,9 +38,9 @@ def show_bisection(found: Bisection) -> int:
             show(f"No case that both {first} and {last} judged has another verdict there.")
     elif answer.kind == "too rare":
         show(
-            "NOT FOUND: the cases fail too rarely to tell a good build from a bad one.", COLOURS["incomplete"]
+            "NOT FOUND: the case fails too rarely to tell a good build from a bad one.", COLOURS["incomplete"]
         )
-        show(f"That would take about {answer.runs_to_pass} runs of each. To allow them, give --tries.")
+        show(f"To go on all the same, add --resume --tries {answer.runs_to_pass}.")
     else:
         _show_place(found)
     return 0 if answer.kind == "found" else UnavailableError.exit_code
@@ -78,8 +78,11 @@ def _show_place(found: Bisection) -> None:
     show(f"  Its run: {short_path(runs[bad][1])}\n")
     if elsewhere := [case for case in change.cases if case not in here]:
         show(f"These change at another build: {some(elsewhere)}. Search for that with -k.")
+    good = answer.after if bad == answer.before else answer.before
+    if blips := sum(bool(change.shows_in(trial)) for trial in found.trials[good]):
+        show(f"{found.builds[good].title} failed too, but only in {blips} of {len(found.trials[good])} runs.")
     if answer.runs_to_pass > 1:
-        show(f"A build counted as good only after {counted(answer.runs_to_pass, 'run')} without a failure.")
+        show(f"A build counted as good only after {counted(answer.runs_to_pass, 'run')}.")
     if between := [build.title for build in found.builds[answer.before + 1 : answer.after]]:
         show(f"NARROWED: {some(here)}", COLOURS["incomplete"])
         show(f"  The change is at any of {len(between) + 1} builds, since it skipped {some(between, 8)}.")

@@ -38,11 +38,9 @@ def function_of(case: CaseResult) -> str:
 def failure_groups(results: Results) -> list[FailureGroup]:
     """With a history, the new ones come first, since a report shows only so many."""
     failing = results.history.failing if results.history else ()
-    new = {(failure.cell, case) for failure in failing if failure.is_new for case in failure.cases}
+    new = {case for failure in failing if failure.is_new for case in failure.cases}
     groups = [group for cell in results.cells for group in _of_cell(results, cell)]
-    return sorted(
-        groups, key=lambda group: (group.cell.name or group.cell.planned_id, group.worst.id) not in new
-    )
+    return sorted(groups, key=lambda group: group.worst.id not in new)
 
 
 def _of_cell(results: Results, cell: CellResult) -> list[FailureGroup]:

@@ -1,5 +1,6 @@
 """Posts what is new in a run to an incoming webhook of Slack or Mattermost."""
 
+import itertools
 import os
 
 from goldmatrix.core.results import Results
@@ -43,6 +44,11 @@ def _message(results: Results, run: str) -> str:
     lines = [headline(results), history_headline(found), *found.problems[:1]]
     for _, title, rest in items[:_MOST_ITEMS]:
         lines += ["", title, *(f"  {line}" for line in rest)]
+    if not found.runs:
+        failed = (
+            f"{c.id}  in {cell.title}" for cell in results.cells for c in cell.cases if results.gates.fail(c)
+        )
+        lines += [f"FAILED {title}" for title in itertools.islice(failed, _MOST_ITEMS)]
     if len(items) > _MOST_ITEMS:
         lines += ["", f"and {len(items) - _MOST_ITEMS:,} more"]
     mask = Mask(os.environ)

@@ -24,8 +24,9 @@ def consult_history(files: Files, results: Results, folder: Path, *, add: bool) 
 def _consult(files: Files, results: Results, folder: Path, add: bool, problems: list[str]) -> Findings:
     # pyarrow takes a fifth of a second to import, which a run without a history is spared.
     from goldmatrix.history.findings import news_of
+    from goldmatrix.history.order import by_architecture, in_order
     from goldmatrix.history.storage import History
-    from goldmatrix.history.summary import in_order, summarise
+    from goldmatrix.history.summary import summarise
 
     history, own = History(files), summarise(results, folder)
     if add:
@@ -40,4 +41,4 @@ def _consult(files: Files, results: Results, folder: Path, add: bool, problems: 
     problems += unread
     same = {own.run.id, *own.run.parts}
     others = [s for s in summaries if same.isdisjoint({s.run.id, *s.run.parts})]
-    return news_of([*in_order([s for s in others if s.run.started <= own.run.started]), own])
+    return news_of(by_architecture([*in_order([s for s in others if s.run.started <= own.run.started]), own]))

@@ -231,6 +231,7 @@ def _not_yet_run(project: Project, options: RunOptions, assignment: Assignment) 
         node=assignment.node,
         host="" if assignment.is_submitted or assignment.obstacle else node_name(),
         shard=options.shard,
+        is_narrowed=bool(options.keyword),
         baseline=options.baseline,
         reference_python=options.reference_python,
         reason=reason,

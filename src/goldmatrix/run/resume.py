@@ -22,7 +22,7 @@ from goldmatrix.store import SETTINGS, Locks
 
 FORMAT = 1
 # These options affect no verdict, so a resumed run may change them.
-_FREE = ("resume", "out", "runs", "reason", "by", "dry_run", "history", "no_history")
+_FREE = ("resume", "out", "runs", "reason", "by", "dry_run", "history", "no_history", "tries")
 
 Resumable = TypeVar("Resumable", bound=RunOptions)
 

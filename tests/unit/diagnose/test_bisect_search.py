@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from goldmatrix.diagnose.bisect.search import Search, Trial
+from goldmatrix.diagnose.bisect.evidence import Trial
+from goldmatrix.diagnose.bisect.search import Search
 
 STATES = {".": "passed", "F": "wrong", "E": "error"}
 
@@ -58,6 +59,9 @@ def test_skipped_builds_widen_the_answer_no_more_than_they_must(before, after, b
         (["EE....", "FFFF.."], ("found", 3, 4)),
         (["FF....", "FFFF.."], ("found", 3, 4)),
         (["FF....", "....FF"], ("found", 3, 4)),
+        # An end that didn't judge the failing case is no proof that nothing changed.
+        (["......", "-...FF"], ("found", 3, 4)),
+        (["......", "-----F"], ("ends unjudged", 4, 5)),
     ],
 )
 def test_ends(rows, expected):
@@ -77,3 +81,12 @@ def test_a_case_that_is_flaky_on_every_build_has_no_place(rate):
 
 def test_another_case_that_is_flaky_does_not_move_the_answer():
     assert {place("FFFFF...", "~" * 8, seed=seed) for seed in range(200)} == {("found", 4, 5)}
+
+
+def test_stray_failures_of_the_case_itself_do_not_move_a_steady_change():
+    assert {place("~" * 9 + "F" * 7, seed=seed, rate=0.05) for seed in range(200)} == {("found", 8, 9)}
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.1])
+def test_among_many_flaky_cases_chance_does_not_make_a_change(rate):
+    assert "found" not in {place(*["~" * 8] * 20, seed=seed, rate=rate)[0] for seed in range(20)}

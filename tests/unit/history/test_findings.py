@@ -4,19 +4,21 @@ import random
 
 import pytest
 
-from goldmatrix.core.findings import WHOLE_CELL
 from goldmatrix.core.repeats import Finding, Repeats
-from goldmatrix.core.results import CellResult, Gates
+from goldmatrix.core.results import CellResult, Gates, now
 from goldmatrix.history.findings import findings_of, news_of
 from goldmatrix.history.margins import MarginReader, creeping
+from goldmatrix.history.order import by_architecture, in_order
 from goldmatrix.history.series import CaseIndex
-from goldmatrix.history.summary import in_order
+from goldmatrix.portable.fingerprint import Fingerprint
 from goldmatrix.run.shards import joined
 from support.nights import cell, line, night, summaries
 
+WHOLE_CELL = "(the whole suite)"
+
 
 def found_in(nights):
-    return findings_of(in_order(summaries(nights)), CaseIndex())
+    return findings_of(by_architecture(in_order(summaries(nights))), CaseIndex())
 
 
 def named(found):
@@ -55,10 +57,13 @@ def named(found):
         (".F.F.", ["flaky x"]),
         (".F..F...F", ["flaky x"]),
         (".S..S.", ["fixed x"]),
-        (".F..F.....FFFF", ["flaky x"]),
-        (".F..F.....FFFFF", ["new x day11"]),
-        (".F..F.....FFFFFF", ["still x day11"]),
+        (".F..F.....FFFFF", ["flaky x"]),
+        (".F..F.....FFFFFF", ["new x day11"]),
+        (".F..F.....FFFFFFF", ["still x day11"]),
         (".F.F" + "." * 30, []),
+        ("..SSSF", ["new x day6"]),
+        ("....FFFFF......FFFFF.....FFFFF.....F", ["new x day36"]),
+        ("FF.F.FFF.FF.FFFF.F.FF", ["flaky x"]),
     ],
 )
 def test_one_case(letters, expected):
@@ -221,6 +226,79 @@ def test_a_run_counts_once_though_it_was_resumed_or_merged():
     assert ids(merged, merged.model_copy(update={"id": "again", "finished": resumed.finished})) == [
         ("again", 2)
     ]
+
+
+def test_a_merge_keeps_the_cells_that_only_it_has():
+    a, b, c = (night(day, cell({"x": "F"}, name=f"c{day}", margins={"x": day})) for day in (1, 2, 3))
+    lost = CellResult(id="lost", reason="no result")
+    merged = night(1, *a.cells, lost, *b.cells, id="merged", parts=["day1", "day2"])
+    assert {f.cell for f in found_in([a, b, merged]).failing} == {"c1", "c2", "lost"}
+    later = night(2, *b.cells, *c.cells, id="later", parts=["day2", "day3"])
+    first, second = in_order(summaries([merged, later]))
+    assert [entry.cell for entry in (*first.entries, *second.entries)] == ["c1", "lost", "c2", "c3"]
+    assert (len(first.margins()), first.margins()[2]) == (4, 1)
+
+
+def test_a_flaky_case_that_fails_on_a_new_driver_is_new_at_once():
+    assert named(found_in(line(drivers="a" * 12 + "b", x="..F...F.....F"))) == ["new x day13"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "drivers", "letters", "first_bad"),
+    [
+        ("123" * 14 + "1" * 2, "a", "F.." * 8 + "..." * 6 + "F" * 2, "day43"),
+        ("123" * 8 + "1" * 2, "a" * 24 + "bb", "F.." * 8 + "F" * 2, "day25"),
+        ("123", "a", "F.." * 8 + "F" * 7, "day26"),
+    ],
+)
+def test_a_bad_node_does_not_swallow_a_later_fault_of_the_same_case(nodes, drivers, letters, first_bad):
+    news = news_of(summaries(line(nodes=nodes, drivers=drivers, x=letters)))
+    assert named(news) == [f"still x {first_bad}"]
+
+
+@pytest.mark.parametrize(
+    ("broken", "other"),
+    [
+        ({"suites": {"two": "two"}}, {}),
+        ({"shard": "1/2"}, {"shard": "2/2"}),
+        ({}, {"is_narrowed": True}),
+        ({"is_narrowed": True}, {"shard": "1/2"}),
+    ],
+)
+def test_only_a_like_run_fixes_a_cell_that_was_not_judged(broken, other):
+    def run(day, fields, **own):
+        of_run = {key: value for key, value in fields.items() if key == "suites"}
+        return night(day, cell({}, **{k: v for k, v in fields.items() if k != "suites"}, **own), **of_run)
+
+    nights = [run(1, broken, complete=False, cases=[]), run(2, other), run(3, broken)]
+    assert len(found_in(nights[:2]).failing) == 1
+    assert (found_in(nights).failing, len(found_in(nights).fixed)) == ([], 1)
+
+
+def test_a_check_of_the_stack_is_fixed_once_a_run_no_longer_lists_it():
+    nights = line(x="F.")
+    nights[0].cells[0].cases[1].id = "goldmatrix::denormals"
+    assert named(found_in(nights)) == ["fixed goldmatrix::denormals"]
+
+
+def test_an_interpreter_is_one_cell_however_it_is_spelled_and_on_one_architecture():
+    def validated(day, letter, given, found="/sw/./bin/python", architecture="sm80"):
+        own = {"rerun": ["--python", given], "runtime": f"python {found}", "id": "installed"}
+        return night(day, cell({"x": letter}, fingerprint=Fingerprint(architecture=architecture), **own))
+
+    nights = [
+        validated(1, "F", "python", "/sw/bin/python"),
+        validated(2, ".", "python", "/other/bin/python"),
+        validated(3, ".", "/sw", architecture="sm70"),
+        validated(4, "F", "./bin/python"),
+    ]
+    (failure,) = found_in(nights).failing
+    assert (failure.cell, failure.bad_runs, failure.is_new) == ("/sw/bin/python on sm80", 2, False)
+
+
+def test_a_run_from_the_future_hides_nothing():
+    today = night(0, cell({"x": "F"}), started=now())
+    assert named(found_in([today, night(36500, cell({}, name="h100"))])) == ["new x day0"]
 
 
 def creeps(**margins):

@@ -17,7 +17,8 @@ from goldmatrix.core.progress import Progress
 from goldmatrix.core.results import AGREEING, FILE_NAME, CaseResult, Gates, Results
 from goldmatrix.core.sentences import counted
 from goldmatrix.diagnose.bisect.builds import Build, builds_of
-from goldmatrix.diagnose.bisect.search import Answer, Search, State, Trial
+from goldmatrix.diagnose.bisect.evidence import State, Trial
+from goldmatrix.diagnose.bisect.search import Answer, Search
 from goldmatrix.diagnose.options import BisectOptions
 from goldmatrix.project.project import Project
 from goldmatrix.project.selection import select
@@ -83,12 +84,16 @@ def _claim(folder: Path, options: BisectOptions) -> Iterator[Path]:
     if not options.resume and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         fix = "Add --resume, or choose" if (folder / REQUEST_FILE).exists() else "Choose"
         raise UsageError(f"{short_path(folder)} is not an empty folder. {fix} another --out.")
-    folder.mkdir(parents=True, exist_ok=True)
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         held = FileLock(folder / LOCK_FILE).acquire(timeout=0)
     except Timeout:
         raise UsageError(
             f"another bisect is writing to {short_path(folder)}. Wait for it, or stop it."
+        ) from None
+    except OSError as error:
+        raise UsageError(
+            f"can't make {short_path(folder)}: {error.strerror}. Choose another --out."
         ) from None
     with held:
         yield folder

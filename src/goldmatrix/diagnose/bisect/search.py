@@ -1,47 +1,28 @@
 """The search itself. It sees only what each run of a build gave, so it does no I/O."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
-State = Literal["wrong", "error", "passed"]
-WORDS: dict[State, str] = {"wrong": "fails", "error": "ends in an error", "passed": "passes"}
-_WORST_FIRST = list(WORDS)
-# Which change is followed, if the ends differ in several ways. On an old release, an error is often only a
-# function that it lacks.
-_CHANGES: tuple[tuple[State, State], ...] = (
-    *(("passed", "wrong"), ("wrong", "passed"), ("passed", "error")),
-    *(("error", "passed"), ("error", "wrong"), ("wrong", "error")),
+from goldmatrix.diagnose.bisect.evidence import (
+    WORDS,
+    Change,
+    State,
+    Trial,
+    changes_between,
+    passes_needed,
+    tally,
+    varying,
+    worst,
 )
+
 # A case that fails at random must not pass for a change, so these builds are run several times.
 _RUNS_OF_ENDS, _RUNS_OF_NEIGHBOURS = 3, 5
-_RUNS_FOR_RATE, _MOST_RUNS, _CHANCE_TO_MISS = 15, 60, 0.002
-_MOST_TRIES = 1000
+_RUNS_FOR_RATE, _MOST_RUNS = 15, 60
 _SPARE_RUNS = 2  # for those that give no verdict
 _MOST_MOVES_OF_AN_END = 4
-
-
-class Trial(NamedTuple):
-    """One run of one build."""
-
-    states: Mapping[str, State]  # by case
-    problem: str = ""  # why it lacks some
-
-
-class Change(NamedTuple):
-    cases: tuple[str, ...]
-    before: State
-    after: State
-
-    @property
-    def bad(self) -> State:
-        return min(self.before, self.after, key=_WORST_FIRST.index)
-
-    def shows_in(self, trial: Trial) -> list[str]:
-        """The cases that are in the bad state."""
-        return [case for case in self.cases if trial.states.get(case) == self.bad]
 
 
 @dataclass
@@ -54,26 +35,37 @@ class Answer:
     change: Change | None = None
     others: list[Change] = field(default_factory=list)  # between the ends, and not followed
     skipped: dict[int, str] = field(default_factory=dict)
-    runs_to_pass: int = 1  # more if the cases are flaky
+    runs_to_pass: int = 1  # more if the case is flaky
 
 
 class Search:
     def __init__(self, count: int, run: Callable[[int, int], Trial], fewest_runs: int = 1) -> None:
         """``run`` takes a build, and the number of its earlier runs."""
-        self._count, self._run, self._fewest_runs = count, run, fewest_runs
+        self._last, self._run, self._fewest_runs = count - 1, run, fewest_runs
         self.trials: dict[int, list[Trial]] = defaultdict(list)
+        self._unjudged: dict[int, str] = {}  # the builds that can't serve as an end, with the reason
 
     def answer(self) -> Answer:
-        last = self._count - 1
-        if not any([self._runs(0), self._runs(last)]):
-            return Answer("ends unjudged", 0, last, skipped=self._unjudged())
-        low = self._judged_end(0, last)
-        high = self._judged_end(last, low)
-        if low == high or not (self._runs(low) and self._runs(high)):
-            return Answer("ends unjudged", low, high, skipped=self._unjudged())
+        low, high = 0, self._last
+        if any([self._judges(low), self._judges(high)]):
+            low = self._judged_end(low, high)
+            high = self._judged_end(high, low)
+        if {low, high} & self._unjudged.keys():
+            return Answer("ends unjudged", low, high, skipped=self._unjudged)
+        answer = self._settled(low, high)
+        if answer.kind == "no change":
+            # A case that fails on one end says nothing until another build has judged it too.
+            low = self._judged_end(low, high, self._failing_alone(high, low))
+            high = self._judged_end(high, low, self._failing_alone(low, high))
+            answer = self._settled(low, high)
+        if answer.kind == "no change" and (self._unjudged or not self._shared(low, high)):
+            answer.kind = "ends unjudged"
+        return answer
+
+    def _settled(self, low: int, high: int) -> Answer:
+        """Each run may show that a case is flaky. Then the search starts again, with all that it has seen."""
         for end in (low, high):
             self._repeat(end, max(_RUNS_OF_ENDS, self._fewest_runs))
-        # Each run may show that a case is flaky. Then the search starts again, with all that it has seen.
         while True:
             seen = sum(map(len, self.trials.values()))
             answer = self._between(low, high)
@@ -81,25 +73,29 @@ class Search:
                 return answer
 
     def _between(self, low: int, high: int) -> Answer:
-        if not (changes := self._changes(low, high)):
-            is_whole = (low, high) == (0, self._count - 1) and self._states(low).keys() & self._states(high)
-            return Answer("no change" if is_whole else "ends unjudged", low, high, skipped=self._unjudged())
-        change, *others = changes
-        answer = Answer("too rare", low, high, change, others, self._unjudged(), self._fewest_runs)
-        if self._flaky().issuperset(change.cases):
-            for runs in (_RUNS_FOR_RATE, _MOST_RUNS):
-                self._repeat(low if change.before == change.bad else high, runs)
-                answer.runs_to_pass = max(self._fewest_runs, self._runs_to_pass(change))
-                if answer.runs_to_pass <= max(_MOST_RUNS, self._fewest_runs):
-                    break
-            else:
+        def changes() -> list[Change]:
+            return changes_between(self.trials[low], self.trials[high])
+
+        answer = Answer("no change", low, high, skipped=dict(self._unjudged), runs_to_pass=self._fewest_runs)
+        flaky = set[str]().union(*map(varying, self.trials.values()))
+        if not changes():
+            for end in (low, high) if flaky else ():  # three runs can't tell a rare failure from a usual one
+                self._repeat(end, _RUNS_FOR_RATE)
+            return answer
+        change, *others = changes()
+        answer.change, answer.others = change, [other for other in others if other.is_steady]
+        bad_end, good_end = (low, high) if change.before == change.bad else (high, low)
+        if flaky.intersection(change.cases):
+            self._repeat(bad_end, _RUNS_FOR_RATE)
+        if not change.is_steady:
+            answer.runs_to_pass = self._runs_to_pass(bad_end, change, len(flaky))
+            if answer.runs_to_pass > max(_MOST_RUNS, self._fewest_runs):
+                answer.kind = "too rare"
                 return answer
-        for end, state in ((low, change.before), (high, change.after)):
-            if self._side(end, change, answer.runs_to_pass) != state:
-                answer.kind = "ends unjudged"
-                answer.skipped[end] = self._why_neither(end, change)
-                return answer
-        while (middle := _next(answer)) is not None and self._changes(low, high)[:1] == [change]:
+        if self._side(good_end, change, answer.runs_to_pass) != change.good:
+            answer.kind, answer.skipped[good_end] = "ends unjudged", self._why_neither(good_end, change)
+            return answer
+        while (middle := _next(answer)) is not None and changes()[:1] == [change]:
             side = self._side(middle, change, answer.runs_to_pass)
             if side == change.before:
                 answer.before = middle
@@ -112,77 +108,61 @@ class Search:
         answer.kind = "found" if answer.after == answer.before + 1 else "widened"
         return answer
 
-    def _runs(self, build: int) -> bool:
-        self._repeat(build, 1)
-        return any(trial.states for trial in self.trials[build])
-
     def _repeat(self, build: int, runs: int) -> None:
         while len(self.trials[build]) < runs:
             self.trials[build].append(self._run(build, len(self.trials[build])))
 
-    def _judged_end(self, end: int, other: int) -> int:
+    def _judges(self, build: int, cases: Collection[str] = ()) -> bool:
+        """Whether it gives any verdict, or with ``cases``, one for any of those."""
+        self._repeat(build, 1)
+        judged = tally(self.trials[build]).keys()
+        if not (judged & set(cases) if cases else judged):
+            problem = self.trials[build][0].problem
+            self._unjudged[build] = problem or f"{min(cases, default='each case')} got no verdict that counts"
+        return build not in self._unjudged
+
+    def _judged_end(self, end: int, other: int, cases: Collection[str] = ()) -> int:
         """It moves in by ever larger steps, since builds that can't run come in stretches."""
-        for step in (2**power for power in range(_MOST_MOVES_OF_AN_END)):
-            if self._runs(end) or abs(other - end) < 2:
+        for power in itertools.count():
+            if self._judges(end, cases) or abs(other - end) < 2 or power == _MOST_MOVES_OF_AN_END:
                 break
-            end += min(step, abs(other - end) // 2) * (1 if other > end else -1)
+            end += min(2**power, abs(other - end) // 2) * (1 if other > end else -1)
         return end
 
-    def _unjudged(self) -> dict[int, str]:
-        return {b: own[0].problem for b, own in self.trials.items() if own and not any(t.states for t in own)}
+    def _shared(self, first: int, second: int) -> set[str]:
+        return tally(self.trials[first]).keys() & tally(self.trials[second]).keys()
 
-    def _states(self, build: int) -> dict[str, State]:
-        """A case's state on a build is its worst in any run."""
-        return {
-            case: state
-            for state in reversed(_WORST_FIRST)
-            for trial in self.trials[build]
-            for case, own in trial.states.items()
-            if own == state
-        }
+    def _failing_alone(self, build: int, other: int) -> set[str]:
+        failing = {case for case, counts in tally(self.trials[build]).items() if worst(counts) != "passed"}
+        return failing - self._shared(build, other)
 
-    def _flaky(self) -> set[str]:
-        seen = {
-            (b, *pair)
-            for b, trials in self.trials.items()
-            for trial in trials
-            for pair in trial.states.items()
-        }
-        return {case for build, case, state in seen if state != "passed" and (build, case, "passed") in seen}
-
-    def _changes(self, low: int, high: int) -> list[Change]:
-        """Those of steady cases come first."""
-        before, after, flaky = self._states(low), self._states(high), self._flaky()
-        groups = defaultdict(list)
-        for case in sorted(before.keys() & after.keys()):
-            if before[case] != after[case]:
-                groups[case in flaky, _CHANGES.index((before[case], after[case]))].append(case)
-        return [Change(tuple(groups[key]), *_CHANGES[key[1]]) for key in sorted(groups)]
-
-    def _runs_to_pass(self, change: Change) -> int:
-        """So many passes in a row that a bad build would hardly ever give them."""
-        bad = [[bool(change.shows_in(trial)) for trial in own] for own in self.trials.values()]
-        # A build's first failure only shows that it is bad, so it doesn't count towards the rate.
-        failures = sum(sum(own) - 1 for own in bad if any(own))
-        runs = sum(len(own) - 1 for own in bad if any(own))
-        passes, chance = 0, 1.0
-        while chance > _CHANCE_TO_MISS and passes < _MOST_TRIES:
-            chance *= (runs - failures + passes + 1) / (runs + passes + 2)  # Laplace's rule of succession
-            passes += 1
-        return passes
+    def _runs_to_pass(self, bad_end: int, change: Change, candidates: int) -> int:
+        """The better the rate is known, the fewer runs each other build needs."""
+        while True:
+            runs = len(trials := self.trials[bad_end])
+            needed = passes_needed(tally(trials)[change.cases[0]], change.bad, candidates)
+            if needed <= max(runs, self._fewest_runs) or runs >= _MOST_RUNS:
+                return max(needed, self._fewest_runs)
+            self._repeat(bad_end, runs + _RUNS_FOR_RATE)
 
     def _side(self, build: int, change: Change, runs_to_pass: int) -> State | None:
-        """A build is bad if any of the cases ever is. None if it is like neither end."""
-        good = change.after if change.before == change.bad else change.before
+        """None if it is like neither end."""
         for runs in itertools.count(1):
             self._repeat(build, runs)
             trials = self.trials[build]
-            if any(map(change.shows_in, trials)):
-                return change.bad
-            passes = sum(all(trial.states.get(case) == good for case in change.cases) for trial in trials)
-            if passes >= runs_to_pass:
-                return good
-            if not passes or len(trials) - passes > _SPARE_RUNS:
+            counts = tally(trials)
+            failures = max(counts.get(case, Counter())[change.bad] for case in change.cases)
+            passes = min(counts.get(case, Counter())[change.good] for case in change.cases)
+            if not change.is_steady:
+                # One failure may have another cause, so it only doubles the runs.
+                is_bad, is_good = failures > 1, passes >= runs_to_pass * (1 + failures)
+            elif failures and len(trials) < _RUNS_FOR_RATE and varying(trials).intersection(change.cases):
+                continue
+            else:  # a build that fails now and then is more like the good end than the bad one
+                is_bad, is_good = failures > passes, passes > 0 and passes + failures >= runs_to_pass
+            if is_bad or is_good:
+                return change.bad if is_bad else change.good
+            if not (passes or failures) or len(trials) - passes - failures > _SPARE_RUNS:
                 break
         return None
 
@@ -197,8 +177,8 @@ class Search:
 
 def _next(answer: Answer) -> int | None:
     """The middle of the longest stretch of builds that are still untried."""
-    tried = sorted(
-        {answer.before, answer.after, *(b for b in answer.skipped if answer.before < b < answer.after)}
+    skipped = (build for build in answer.skipped if answer.before < build < answer.after)
+    start, end = max(
+        itertools.pairwise(sorted({answer.before, answer.after, *skipped})), key=lambda p: p[1] - p[0]
     )
-    start, end = max(itertools.pairwise(tried), key=lambda pair: pair[1] - pair[0])
     return (start + end) // 2 if end - start > 1 else None
