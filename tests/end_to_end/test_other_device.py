@@ -38,6 +38,7 @@ def test_a_healthy_device_passes_the_default_validate(no_project, float64):
     assert list(done.verdicts.values()).count("new") > (2500 if float64 else 2950)
 
 
+@pytest.mark.slow
 def test_the_default_validate_names_a_planted_fault_and_nothing_else(no_project):
     done = no_project(
         "validate", *TOY, TOY_FAULTS="atan2", TOY_FLOAT64="narrows", TOY_FALLBACKS="erfinv cummax"

@@ -119,9 +119,13 @@ def test_an_image_that_went_through_the_registry_gives_the_same_bits_everywhere(
 
 
 # Podman and Apptainer each take minutes to convert the image with torch.
-@pytest.mark.parametrize(
+# To convert the image for Podman and Apptainer takes minutes.
+each_engine = pytest.mark.parametrize(
     "runtime", [name if name == "docker" else pytest.param(name, marks=pytest.mark.slow) for name in ENGINES]
 )
+
+
+@each_engine
 def test_a_container_has_no_secret_network_or_write_access_and_survives_crashes(
     project, site, bucket, runtime
 ):
@@ -169,7 +173,7 @@ def test_a_container_has_no_secret_network_or_write_access_and_survives_crashes(
     assert "passed: *** SWORDFISH" in log
 
 
-@pytest.mark.parametrize("runtime", ENGINES)
+@each_engine
 def test_ctrl_c_leaves_no_container(project, site, runtime):
     project.suite(PRODUCT, "@case\ndef waits(t):\n    time.sleep(600)")
     process = project.start("run", "--runtime", site.needs(runtime))
@@ -182,6 +186,7 @@ def test_ctrl_c_leaves_no_container(project, site, runtime):
     assert runtime != "podman" or site.podman("ps", "--all", "--quiet") == ""
 
 
+@pytest.mark.slow
 def test_a_gpu_cell_that_apptainer_gives_no_gpu_is_exit_3(project, site):
     """Its --nv finds no driver here, and starts the container all the same."""
     site.needs("apptainer")
