@@ -31,7 +31,7 @@ def add_commands(app: typer.Typer) -> None:
 
 
 def bisect(options: BisectOptions) -> None:
-    """Find the first build at which some cases change their verdict.
+    """Find the build at which a verdict changes.
 
     Exit codes: 0 found, 1 both ends agree, 3 builds that could not be judged hide the place.
     """
@@ -43,7 +43,7 @@ def bisect(options: BisectOptions) -> None:
 
 
 def history(options: HistoryOptions) -> None:
-    """Say what fails since when, what is flaky, and which node is bad."""
+    """Say what fails since when, and what is flaky."""
     problems = _add(options) if options.add else _review(options)
     raise typer.Exit(UnavailableError.exit_code if problems else 0)
 

@@ -18,7 +18,6 @@ from goldmatrix.project.project import Project
 from goldmatrix.project.selection import select
 from goldmatrix.runtimes import commits_between
 
-_AXES = ("torch", "cudnn", "nccl", "install", "python", "module", "commit")
 _OF_HARDWARE = ("gpu", "cpu", "precision", "threads", "partition")
 _VERSION = r"\d+(\.\d+){1,3}"
 
@@ -69,14 +68,11 @@ def builds_of(project: Project, options: BisectOptions) -> tuple[list[Build], st
 
 
 def _axis(options: BisectOptions) -> str:
-    counts = {name: len(listed(getattr(options, name))) for name in ("torch", *_AXES[1:4])}
-    ranges = [name for name in counts if any(".." in text for text in getattr(options, name))]
-    counts |= {
-        "python": len(options.python),
-        "module": len(options.module),
-        "commit": 2 * bool(options.commit),
-    }
-    varied = [name for name in _AXES if name in ranges or counts[name] > 1]
+    lists = {name: listed(getattr(options, name)) for name in ("torch", "cudnn", "nccl", "install")}
+    varied = [name for name, values in lists.items() if len(values) > 1 or ".." in "".join(values)]
+    varied += [name for name in ("python", "module") if len(getattr(options, name)) > 1]
+    if options.commit:
+        varied.append("commit")
     if len(varied) > 1:
         raise UsageError(
             f"bisect varies one thing, but {' and '.join(map(flag_of, varied))} each give several."
@@ -130,10 +126,8 @@ def _kept(cell: Cell, options: BisectOptions, axis: str) -> dict[str, str]:
 
 
 def _without_matrix(project: Project, options: BisectOptions, axis: str) -> dict[str, str]:
-    if extra := [
-        *options.arguments("cell", "runner", "install", "partition"),
-        *([flag_of(axis)] * (axis in ("commit", "install"))),
-    ]:
+    extra = options.arguments("cell", "runner", "install", "partition")
+    if extra := [flag_of(axis)] if axis in ("commit", "install") else extra:
         raise UsageError(f"{extra[0]} needs a matrix.yaml, and there is none here. Name one with --matrix.")
     chosen = Selector.from_options(options.selectors(), project.tables).axes
     if several := [name for name, values in chosen.items() if len(values) > 1]:
