@@ -22,6 +22,12 @@ def listed(given: Sequence[str]) -> list[str]:
     return [part.strip() for text in given for part in text.split(",")]
 
 
+def pairs_of(rerun: Sequence[str]) -> list[tuple[str, str]]:
+    """The options that select a cell again, each with its value. Only --emulate has none."""
+    words = [word for word in rerun if word != "--emulate"]
+    return list(zip(words[::2], words[1::2], strict=False))
+
+
 def flag_of(field: str) -> str:
     return _FLAGS.get(field, f"--{field.replace('_', '-')}")
 

@@ -19,7 +19,7 @@ from goldmatrix.history.series import CaseIndex
 from goldmatrix.history.storage import History
 from goldmatrix.history.summary import Summary, summarise
 from goldmatrix.matrix import find_matrix
-from goldmatrix.project.history import find_history, require_history
+from goldmatrix.project.places import find_history, require_history
 from goldmatrix.run import resume, run_folder
 
 MOST_CHARTS = 1000

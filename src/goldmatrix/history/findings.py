@@ -20,31 +20,26 @@ def findings_of(summaries: Sequence[Summary], index: CaseIndex) -> Findings:
     """``summaries`` are in order. It doesn't look at margins."""
     newest = datetime.datetime.fromisoformat(min(summaries[-1].run.started, now()))  # a clock may be wrong
     oldest = (newest - datetime.timedelta(IDLE_DAYS)).isoformat()
-    return _findings(
-        summaries, _all_series(summaries, index), lambda run: run.started >= oldest, _RUNS_SINCE_FIX
-    )
+    return _findings(summaries, index, lambda run: run.started >= oldest, _RUNS_SINCE_FIX)
 
 
 def news_of(summaries: Sequence[Summary]) -> Findings:
     """Only what concerns the last run: each case that failed in it, and each that it fixed."""
     last = summaries[-1].run
-    found = _findings(summaries, _all_series(summaries, CaseIndex()), lambda run: run is last, 1)
+    found = _findings(summaries, CaseIndex(), lambda run: run is last, 1)
     found.flaky = [flaky for flaky in found.flaky if flaky.last_bad.id == last.id]
     found.bad_nodes = [node for node in found.bad_nodes if node.last_bad.id == last.id]
     found.not_run_lately = {}
     return found
 
 
-def _all_series(summaries: Sequence[Summary], index: CaseIndex) -> list[Series]:
-    return [series for entries in by_cell(summaries).values() for series in series_of(entries, index)]
-
-
 def _findings(
     summaries: Sequence[Summary],
-    all_series: Sequence[Series],
+    index: CaseIndex,
     is_current: Callable[[Run], bool],
     fixed_within: int,
 ) -> Findings:
+    all_series = [series for entries in by_cell(summaries).values() for series in series_of(entries, index)]
     blamed, idle = failures_of_nodes(all_series), Counter[str]()
     found = Findings(runs=len(summaries), first=summaries[0].run.started, last=summaries[-1].run.started)
     for series in all_series:

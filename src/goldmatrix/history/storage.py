@@ -11,16 +11,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from goldmatrix.core.errors import UnavailableError
 from goldmatrix.core.files import cache_folder
 from goldmatrix.history import tables
 from goldmatrix.history.summary import CaseList, Margins, Summary
-from goldmatrix.store import Files, FolderFiles, LostError
+from goldmatrix.store import Files, FolderFiles, LostError, in_parallel
 
 _NAME = re.compile(r"(cases/|margins/|runs/\d{8}-\d{6}-)(?P<digest>[0-9a-f]{32})\.parquet")
-_TRANSFERS = 8
 
 
 def _digest(content: bytes) -> str:
@@ -114,11 +112,7 @@ class History:
                 self._content(name)
 
         if copies := self._copies:
-            pool = ThreadPoolExecutor(_TRANSFERS)
-            try:
-                list(pool.map(download, (name for name in names if not (copies.folder / name).exists())))
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+            list(in_parallel(download, [name for name in names if not (copies.folder / name).exists()]))
 
     def _content(self, name: str) -> bytes:
         if not (found := _NAME.fullmatch(name)):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from goldmatrix.core.cell import Changes, changes
 from goldmatrix.core.findings import RunOfCell
+from goldmatrix.core.options import pairs_of
 from goldmatrix.core.results import STACK_SUITE, CaseResult, CellResult, Gates, Results
 from goldmatrix.portable.protocol import suite_of
 from goldmatrix.portable.secrets import encodable
@@ -149,8 +150,7 @@ def _selections(results: Results, cell: CellResult) -> list[str]:
 
 def _name(cell: CellResult) -> str:
     """The cells of --python and --module share a few ids, and one interpreter has many spellings."""
-    words = [word for word in cell.rerun if word != "--emulate"]
-    given = dict(zip(words[::2], words[1::2], strict=False))
+    given = dict(pairs_of(cell.rerun))
     if not given.keys() & {"--python", "--module"}:
         return cell.planned_id
     is_found = cell.runtime.startswith("python /")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from goldmatrix.core.options import SELECTORS, ProjectOptions, Selectors, listed, options_class
+from goldmatrix.core.options import SELECTORS, ProjectOptions, Selectors, listed, options_class, pairs_of
 
 
 @options_class
@@ -40,8 +40,7 @@ class ImageOptions(CellOptions):
 
 def options_of_rerun(rerun: Sequence[str], own: ProjectOptions, runtime: str | None = None) -> CellOptions:
     """Selects a cell of an earlier run on this machine. ``own`` and ``runtime`` win over what it had."""
-    words = [word for word in rerun if word != "--emulate"]
-    pairs = list(zip(words[::2], words[1::2], strict=False))
+    pairs = pairs_of(rerun)
     given = {flag.removeprefix("--"): value for flag, value in pairs}
     names = (*SELECTORS, "runner", "python", "module", "device")
     lists: dict[str, Any] = {name: [given[name]] for name in names if name in given}

@@ -1,23 +1,21 @@
 """A user's project: its matrix, its suites and its golden folder, found and checked."""
 
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from goldmatrix.core import yamlfile
-from goldmatrix.core.errors import UsageError
 from goldmatrix.core.files import cache_folder, shipped, within
 from goldmatrix.core.options import ProjectOptions
 from goldmatrix.core.results import ACCEPTANCE_SUITE
 from goldmatrix.judge import KnownIssue, KnownIssues
 from goldmatrix.matrix import Images, Worker
-from goldmatrix.project.history import find_history
+from goldmatrix.project.places import find_history, find_store
 from goldmatrix.project.settings import Settings
 from goldmatrix.project.suites import NoSuiteError, find_suites
 from goldmatrix.runners.local.provisioner import Provisioner
 from goldmatrix.runners.local.runner import LocalRunner
-from goldmatrix.store import Archive, Locks, Store, open_store
+from goldmatrix.store import Archive, Locks
 
 
 class Project(Settings):
@@ -29,7 +27,7 @@ class Project(Settings):
         # An update computes its own references: a lock must never name a pack that an upgrade could remove.
         self.shipped_locks = None if writing else Locks(shipped("acceptance"))
         packs = [] if writing else [shipped("acceptance") / "packs"]
-        self.archive = Archive(self.golden, self._store(), cache_folder() / "packs", packs)
+        self.archive = Archive(self.golden, find_store(options, self.matrix), cache_folder() / "packs", packs)
         self.history = find_history(options, self.matrix)
 
     def _known_issues(self, path: Path) -> dict[str, KnownIssue]:
@@ -44,16 +42,6 @@ class Project(Settings):
             place = document.place("issues", index)
             issues[f"{place}, entry {index + 1}" if place in issues else place] = issue
         return issues
-
-    def _store(self) -> Store | None:
-        if location := self._options.store or os.environ.get("GOLDMATRIX_STORE"):
-            return open_store(location, Path())
-        if not (self.matrix and self.matrix.settings.store):
-            return None
-        try:
-            return open_store(self.matrix.settings.store, self.root)
-        except UsageError as error:
-            raise self.matrix.document.fault(("store",), str(error)) from None
 
     @functools.cached_property
     def local(self) -> LocalRunner:

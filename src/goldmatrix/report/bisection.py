@@ -68,17 +68,17 @@ def _rows(found: Bisection) -> Iterator[tuple[str, str, str]]:
 def _show_place(found: Bisection) -> None:
     answer, change = found.answer, found.answer.change
     assert change is not None
-    bad = answer.before if change.before == change.bad else answer.after
+    bad, good = change.bad_and_good(answer.before, answer.after)
     runs = {build: _telling_run(found, build, change) for build in (answer.before, answer.after)}
     results = {build: Results.load(folder) for build, (_, folder) in runs.items()}
     here = sorted({case for trial in found.trials[bad] for case in change.shows_in(trial)})
-    shown = next(case for case in results[bad].cells[0].cases if case.id == change.shows_in(runs[bad][0])[0])
+    first = change.shows_in(runs[bad][0])[0]
+    shown = next(case for case in results[bad].cells[0].cases if case.id == first)
     show(f"{shown.id} on {found.builds[bad].title}:")
     show("\n".join(f"  {line}" for line in "\n".join(findings(shown)).splitlines()[:_MOST_LINES]))
     show(f"  Its run: {short_path(runs[bad][1])}\n")
     if elsewhere := [case for case in change.cases if case not in here]:
         show(f"These change at another build: {some(elsewhere)}. Search for that with -k.")
-    good = answer.after if bad == answer.before else answer.before
     if blips := sum(bool(change.shows_in(trial)) for trial in found.trials[good]):
         show(f"{found.builds[good].title} failed too, but only in {blips} of {len(found.trials[good])} runs.")
     if answer.runs_to_pass > 1:

@@ -86,10 +86,10 @@ def show_history(found: Findings, most: int) -> None:
 def _alike(failure: Failure) -> tuple[object, ...]:
     """Cells that differ only in their nodes share an item."""
     runs = (run and run.id for run in (failure.last_good, failure.first_bad, failure.last_bad))
-    return *runs, failure.verdict, moves(_but_node(failure.changed)), *failure.cases
+    return *runs, failure.verdict, moves(but_node(failure.changed)), *failure.cases
 
 
-def _but_node(changed: Changes) -> Changes:
+def but_node(changed: Changes) -> Changes:
     return {name: pair for name, pair in changed.items() if name != "node"}
 
 
@@ -116,7 +116,7 @@ def _onset(failure: Failure, *, alone: bool) -> Iterator[str]:
 
 
 def _changed(changed: Changes, *, alone: bool) -> str:
-    if shown := changed if alone else _but_node(changed):
+    if shown := changed if alone else but_node(changed):
         return f"changed:   {moves(shown)}"
     return f"changed:   {'only the node' if changed else 'nothing that a run records'}"
 
@@ -128,9 +128,7 @@ def _run(run: RunOfCell) -> str:
 def _fixes(fixes: Iterable[Fix]) -> Iterator[Item]:
     groups = defaultdict(list)
     for fix in fixes:
-        groups[fix.is_known, fix.first_good.id, moves(_but_node(fix.changed)), _alike(fix.failure)].append(
-            fix
-        )
+        groups[fix.is_known, fix.first_good.id, moves(but_node(fix.changed)), _alike(fix.failure)].append(fix)
     for group in groups.values():
         fix, failure = group[0], group[0].failure
         title = _title("NOW A KNOWN ISSUE" if fix.is_known else "FIXED", [own.failure for own in group])

@@ -12,7 +12,7 @@ from goldmatrix.core.files import read_text
 from goldmatrix.core.results import FILE_NAME, CellResult, Gates, Results, new_id, now
 from goldmatrix.judge.blame import blame
 from goldmatrix.matrix import Tables, find_matrix
-from goldmatrix.project.history import find_history, require_history
+from goldmatrix.project.places import find_history, require_history
 from goldmatrix.run import run_folder
 from goldmatrix.run.history_stage import consult_history
 from goldmatrix.run.options import MergeOptions

@@ -1,6 +1,6 @@
 """Locks, packs, the stores that hold the packs, the git history of the locks, and plain files."""
 
-from goldmatrix.store.archive import Archive, open_store
+from goldmatrix.store.archive import Archive, in_parallel, open_store
 from goldmatrix.store.base import FolderStore, LostError, Store
 from goldmatrix.store.bundles import SETTINGS, opened_bundle, require_whole, write_bundle
 from goldmatrix.store.files import Files, FolderFiles, open_files

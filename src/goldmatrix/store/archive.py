@@ -46,7 +46,7 @@ class Archive:
     def prefetch(self, wanted: Iterable[Stored]) -> None:
         """Downloads packs in parallel. A failure is raised later, by ``load``."""
         names = list({stored.pack for stored in wanted} - self._found.keys())
-        for name, (found, size) in zip(names, _in_parallel(self._find, names), strict=True):
+        for name, (found, size) in zip(names, in_parallel(self._find, names), strict=True):
             self._found[name] = found
             self.downloaded_bytes += size
 
@@ -74,16 +74,16 @@ class Archive:
                 self._upload(name, scratch / "pack", self._mark)
             return dict.fromkeys(members, name)
 
-        sent = _in_parallel(send, list(packs.group(files)))
+        sent = in_parallel(send, list(packs.group(files)))
         return {digest: name for placed in sent for digest, name in placed.items()}
 
     def adopt(self, files: Mapping[str, Path]) -> None:
         """Uploads finished packs, given by name. They came from elsewhere, so they are marked shared."""
-        list(_in_parallel(lambda name: self._upload(name, files[name], SHARED), list(files)))
+        list(in_parallel(lambda name: self._upload(name, files[name], SHARED), list(files)))
 
     def marks(self, names: list[str]) -> dict[str, str]:
         unmarked = self._mark if self._store_is_own else ""
-        found = _in_parallel(self.store.mark_of, names)
+        found = in_parallel(self.store.mark_of, names)
         return {name: mark or unmarked for name, mark in zip(names, found, strict=True)}
 
     def _upload(self, name: str, file: Path, mark: str) -> None:
@@ -119,7 +119,7 @@ class Archive:
             except UnavailableError as error:
                 return name, error
 
-        return _in_parallel(check, list(wanted))
+        return in_parallel(check, list(wanted))
 
     def _find(self, name: str) -> tuple[Path | UnavailableError, int]:
         # A folder store is read in place, so the cache can't hide a pack that it has lost.
@@ -157,7 +157,7 @@ def _corrupt(store: Store, name: str) -> LostError:
     )
 
 
-def _in_parallel(work: Callable[[Item], Result], items: list[Item]) -> Iterator[Result]:
+def in_parallel(work: Callable[[Item], Result], items: list[Item]) -> Iterator[Result]:
     if len(items) < 2:  # in the calling thread, Ctrl-C can stop a transfer at once
         yield from map(work, items)
         return

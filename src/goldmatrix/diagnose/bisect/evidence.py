@@ -38,6 +38,9 @@ class Change(NamedTuple):
     def good(self) -> State:
         return self.after if self.bad == self.before else self.before
 
+    def bad_and_good(self, before: int, after: int) -> tuple[int, int]:
+        return (before, after) if self.bad == self.before else (after, before)
+
     def shows_in(self, trial: Trial) -> list[str]:
         """The cases that are in the bad state."""
         return [case for case in self.cases if trial.states.get(case) == self.bad]

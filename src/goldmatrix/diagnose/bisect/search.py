@@ -78,13 +78,13 @@ class Search:
 
         answer = Answer("no change", low, high, skipped=dict(self._unjudged), runs_to_pass=self._fewest_runs)
         flaky = set[str]().union(*map(varying, self.trials.values()))
-        if not changes():
+        if not (found := changes()):
             for end in (low, high) if flaky else ():  # three runs can't tell a rare failure from a usual one
                 self._repeat(end, _RUNS_FOR_RATE)
             return answer
-        change, *others = changes()
+        change, *others = found
         answer.change, answer.others = change, [other for other in others if other.is_steady]
-        bad_end, good_end = (low, high) if change.before == change.bad else (high, low)
+        bad_end, good_end = change.bad_and_good(low, high)
         if flaky.intersection(change.cases):
             self._repeat(bad_end, _RUNS_FOR_RATE)
         if not change.is_steady:

@@ -11,7 +11,7 @@ from goldmatrix.core.sentences import moves
 from goldmatrix.diagnose.history import Review
 from goldmatrix.history.series import by_cell, failed_positions
 from goldmatrix.history.summary import KNOWN, PASSED, Entry, Run
-from goldmatrix.report.history import history_headline, history_items, where
+from goldmatrix.report.history import but_node, history_headline, history_items, where
 from goldmatrix.report.html import page
 
 _TITLE = "History"
@@ -46,7 +46,7 @@ def _entries(entries: Sequence[Entry], runs: dict[Run, int], texts: dict[str, in
         is_judged = b"N" not in entry.outcomes and any(c.encode() in entry.outcomes for c in (PASSED, KNOWN))
         status = "failed" if failed else "passed" if is_judged else "unrun"
         names = "\n".join(entry.cases.ids[i] for i in failed[:_MOST_CASES]) or "".join(entry.reasons.values())
-        changed = {name: pair for name, pair in before.changes_to(entry).items() if name != "node"}
+        changed = but_node(before.changes_to(entry))
         is_upgraded = bool(changed.keys() - {"commit"})
         numbers = (texts.setdefault(text, len(texts)) for text in (entry.node, names, moves(changed)))
         rows.append((runs[entry.run], status, len(failed), *numbers, int(is_upgraded)))

@@ -25,10 +25,10 @@ class Pipeline:
 
     def __init__(self, matrix: Sequence[str], places: Sequence[str], settings: MatrixFile) -> None:
         """``matrix`` holds the argument --matrix. ``places`` holds that, --golden and --store."""
-        self._lifetime, self._has_history = settings.gitlab.expire_in, bool(settings.history)
+        self._lifetime = settings.gitlab.expire_in
         self._outputs = {"when": "always", "expire_in": self._lifetime or _KEPT_FOR}
         # Only the merged run goes to the history, so that only one job needs its keys.
-        self._unrecorded = ["--no-history"] if self._has_history else []
+        self._unrecorded = ["--no-history"] if settings.history else []
         self._matrix, self._places = list(matrix), list(places)
         self._templates: dict[str, Job] = {}
         self._jobs: dict[str, Job] = {}
